@@ -1,4 +1,4 @@
-"""Atomic writes: a reader sees the old file or the whole new one, never a part."""
+"""Atomic writes, by which a reader sees the old file or the whole new one, and locks."""
 
 import json
 import os
@@ -9,6 +9,11 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from prmtrain.errors import InputError
+
+# In a run's folder.
+RECIPE_FILE = "recipe.yaml"
+METRICS_FILE = "metrics.json"
+LOG_FILE = "log.jsonl"
 
 
 def user_path(path: str | Path) -> Path:
@@ -46,9 +51,41 @@ def open_output(path: str | Path | None) -> Iterator[TextIO]:
         draft.unlink(missing_ok=True)
 
 
+@contextmanager
+def locked(folder: Path, complaint: str) -> Iterator[None]:
+    """Hold a folder against other processes, where its file system has locks. A process that dies lets go."""
+    if sys.platform == "win32":
+        yield
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        if not try_lock(descriptor):
+            raise InputError(complaint)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def try_lock(descriptor: int) -> bool:
+    """False only if another process holds the lock."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+    return True
+
+
 def write_json(path: Path, value: Mapping[str, Any]) -> None:
     with open_output(path) as stream:
         stream.write(json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with open_output(path) as stream:
+        stream.buffer.write(content)
 
 
 def write_row(stream: TextIO, row: Mapping[str, Any]) -> None:

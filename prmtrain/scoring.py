@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
+from prmtrain import ranks
 from prmtrain.config.recipe import DEFAULT_MAX_TOKENS, DType, OnInvalid, Recipe
 from prmtrain.config.section import validate
 from prmtrain.config.spec import SPEC_FILE
@@ -23,7 +24,7 @@ from prmtrain.model.hardware import default_device, prefers_bf16
 from prmtrain.model.heads import class_probabilities
 from prmtrain.model.load import ModelSource
 from prmtrain.packing.plan import make_packs
-from prmtrain.types import AGGREGATES, Aggregate, EncodedTrace, ScoredTrace, Trace
+from prmtrain.types import AGGREGATES, Aggregate, EncodedTrace, Pack, ScoredTrace, Trace
 
 
 class PRM:
@@ -39,7 +40,8 @@ class PRM:
         self._limit = length_limit(source.config, source.tokenizer)
         self._max_tokens = settings.packing.max_tokens
         dtype = getattr(torch, settings.model.dtype or ("bfloat16" if prefers_bf16(device) else "float32"))
-        self._model = source.model(self._spec, dtype=dtype, attn_implementation=settings.model.attn_implementation)
+        kernel = settings.model.attn_implementation
+        self._model = source.model(self._spec, dtype=dtype, attn_implementation=kernel, device=device)
         self._model.to(device)
         self._forward = checked_forward(self._model, settings.packing.layout)
 
@@ -111,7 +113,6 @@ class PRM:
         by_class = dict(zip(self._spec.classes, probabilities.T.tolist(), strict=True))
         return ScoredTrace(trace, scores, AGGREGATES[aggregate](scores), step_probabilities=by_class)
 
-    @torch.inference_mode()
     def _probabilities(
         self, traces: list[Trace], encoded: list[EncodedTrace], progress: bool
     ) -> list[NDArray[np.float64]]:
@@ -119,11 +120,33 @@ class PRM:
         packs = make_packs(encoded, [trace.problem for trace in traces], layout=layout, max_tokens=self._max_tokens)
         starts = np.cumsum([0, *(len(trace.steps) for trace in traces)])
         table = np.full((starts[-1], len(self._spec.classes)), np.nan)
-        for pack in tqdm(packs, desc="Scoring", unit="pack", disable=not progress):
-            logits = self._forward(self._model, make_batch(pack, layout).to(self._model.device))
+        for pack, probabilities in zip(packs, self._run(packs, progress), strict=True):
             trace, step, marker = pack.owners.T
-            table[starts[trace] + step] = class_probabilities(logits, self._spec)[marker]
+            table[starts[trace] + step] = probabilities[marker]
         return np.split(table, starts[1:])[:-1]
+
+    @torch.inference_mode()
+    def _run(self, packs: list[Pack], progress: bool) -> list[NDArray[np.float64]]:
+        """Each pack's class probabilities at its markers."""
+        shown = tqdm(packs, desc="Scoring", unit="pack", disable=not progress)
+        batches = (make_batch(pack, self._forward.layout).to(self._model.device) for pack in shown)
+        return [class_probabilities(self._forward(self._model, batch), self._spec) for batch in batches]
+
+
+class LaunchedPRM(PRM):
+    """A PRM in every process of a launch. All score the same traces; each computes a share of the packs."""
+
+    def __init__(self, name: str, settings: Recipe) -> None:
+        device, model = ranks.own_device(), settings.model
+        ranks.join(device)
+        source = ModelSource(name, revision=model.revision, trust_remote_code=model.trust_remote_code)
+        super().__init__(source, settings, device)
+
+    def _run(self, packs: list[Pack], progress: bool) -> list[NDArray[np.float64]]:
+        own = sorted(range(len(packs)), key=lambda at: -len(packs[at].input_ids))[ranks.index() :: ranks.count()]
+        results = super()._run([packs[at] for at in own], progress and ranks.index() == 0)
+        by_pack = {at: result for share in ranks.gather(list(zip(own, results, strict=True))) for at, result in share}
+        return [by_pack[at] for at in range(len(packs))]
 
 
 def _name(trace: Trace) -> str:

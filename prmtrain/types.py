@@ -33,6 +33,9 @@ Layout = Literal["tree", "rows", "prefixes"]
 CLASSES = ("wrong", "correct", "neutral")
 WRONG, CORRECT, NEUTRAL = range(3)
 
+# What evaluation during training measures, each with `eval_` before it in the metrics.
+EVAL_METRICS = ("loss", "step_auroc", *(f"accuracy_{name}" for name in CLASSES))
+
 # A score, or a soft label, below this counts as wrong.
 THRESHOLD = 0.5
 

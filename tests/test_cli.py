@@ -6,7 +6,7 @@ import pytest
 import tiny
 
 
-@pytest.mark.parametrize("command", [[], ["train"], ["convert"], ["inspect"], ["score"]])
+@pytest.mark.parametrize("command", [[], ["train"], ["convert"], ["inspect"], ["score"], ["sft"], ["sweep"]])
 def test_help_does_not_import_torch(command):
     result = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "prmtrain", *command, "--help"], capture_output=True, text=True

@@ -19,7 +19,7 @@ from prmtrain.model.check import checked_forward
 from prmtrain.model.forward import MarkerForward
 from prmtrain.model.heads import summed_loss
 from prmtrain.packing.plan import make_packs
-from prmtrain.training.arguments import training_arguments
+from prmtrain.training.arguments import RunArguments, training_arguments
 from prmtrain.training.prepare import PackedCorpus
 from prmtrain.training.resolve import model_source, resolve
 from prmtrain.training.trainer import PRMTrainer
@@ -53,7 +53,7 @@ FOREST = [
 @functools.cache
 def load(folder, head, kernel=None):
     recipe = load_recipe(None, [f"model.name_or_path={folder}", *HEADS[head]])
-    source = model_source(recipe)
+    source = model_source(recipe.model)
     _, spec = resolve(recipe, source)
     torch.manual_seed(0)
     return source.model(spec, dtype=torch.float32, attn_implementation=kernel), spec, source.tokenizer
@@ -155,7 +155,7 @@ def test_trainer_gradient_does_not_depend_on_accumulation(base_model, tmp_path, 
     model, spec, tokenizer = load(base_model("mistral"), head)
     expected = oracle.mean_loss(model, FOREST, spec)
     gradient = oracle.gradient(model, expected)
-    corpus = PackedCorpus([], packs_of(FOREST, spec, "tree", max_tokens), {})
+    corpus = PackedCorpus(packs_of(FOREST, spec, "tree", max_tokens), {"sharing_ratio": 1}, {}, [], "")
     assert len(corpus.packs) == packs
 
     section = TrainSection(
@@ -167,7 +167,7 @@ def test_trainer_gradient_does_not_depend_on_accumulation(base_model, tmp_path, 
         use_cpu=True,
     )
     forward = checked_forward(model.eval(), "tree")
-    arguments = training_arguments(section, evaluates=False)
+    arguments = training_arguments(section, RunArguments, metrics=())
     trainer = PRMTrainer(model, arguments, tokenizer=tokenizer, spec=spec, forward=forward, train=corpus, held_out=None)
     trainer.add_callback(kept := KeepGradient())
     result = trainer.train()

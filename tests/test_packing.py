@@ -6,8 +6,8 @@ from forests import encoded, forests
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prmtrain.packing.forest import build_pack
-from prmtrain.packing.plan import make_packs, pad_count
+from prmtrain.packing.forest import build_pack, filler_pack, single_trace
+from prmtrain.packing.plan import make_packs
 
 
 def visible(pack, token):
@@ -73,9 +73,21 @@ def test_deep_and_wide_trees_do_not_recurse():
     assert len(pack.input_ids) == len(pack.marker_index) == 7000
 
 
-@pytest.mark.parametrize(("multiple", "total"), [(1, 5), (4, 8), (5, 5)])
-def test_fillers_hold_a_marker_and_no_weight(multiple, total):
-    packs = pad_count([build_pack(encoded([row(token)])) for token in range(5)], multiple)
-    assert len(packs) == total
-    assert all(len(pack.marker_index) == 1 for pack in packs)
-    assert sum(pack.target_mass.sum() for pack in packs) == sum(len(pack.owners) for pack in packs) == 5
+def test_a_filler_holds_a_marker_and_no_weight():
+    filler = filler_pack(build_pack(encoded([row(1, 2, 3)])))
+    assert (len(filler.input_ids), len(filler.marker_index), len(filler.owners), filler.target_mass.sum()) == (
+        1,
+        1,
+        0,
+        0,
+    )
+
+
+@given(forests())
+def test_a_trace_can_be_taken_out_of_its_pack(rows):
+    traces = encoded(rows)
+    pack = build_pack(traces)
+    for trace in traces:
+        got, expected = single_trace(pack, trace.trace), build_pack([trace.select(slice(None))])
+        for name in ("input_ids", "position_ids", "subtree_end", "marker_index", "owners"):
+            assert getattr(got, name).tolist() == getattr(expected, name).tolist()

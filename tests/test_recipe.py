@@ -1,8 +1,8 @@
 import pytest
 
 from prmtrain import InputError
-from prmtrain.config.load import bundled_recipes, load_recipe
-from prmtrain.training.arguments import training_arguments
+from prmtrain.config.load import load_recipe
+from prmtrain.training.arguments import RunArguments, training_arguments
 
 
 @pytest.fixture
@@ -15,13 +15,9 @@ def load(tmp_path):
 
 
 def arguments(tmp_path, *overrides):
-    return training_arguments(load_recipe(None, [f"train.output_dir={tmp_path}", *overrides]).train, evaluates=False)
-
-
-@pytest.mark.parametrize("name", ["quickstart", "smollm2-prm800k"])
-def test_shipped_recipes_load_and_have_a_readme(name):
-    assert training_arguments(load_recipe(name).train, evaluates=True).output_dir == f"runs/{name}"
-    assert (bundled_recipes()[name].parent / "README.md").is_file()
+    return training_arguments(
+        load_recipe(None, [f"train.output_dir={tmp_path}", *overrides]).train, RunArguments, metrics=()
+    )
 
 
 def test_a_later_override_wins(load):

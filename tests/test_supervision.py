@@ -25,7 +25,7 @@ def prepare(tmp_path):
     def run(rows, *overrides):
         path = write_jsonl(tmp_path / "rows.jsonl", rows)
         recipe = load_recipe(None, ["model.name_or_path=demo:tiny", f"data.train={path}", *overrides])
-        source = model_source(recipe)
+        source = model_source(recipe.model)
         recipe, spec = resolve(recipe, source)
         corpus, held_out = read_corpora(recipe.data)
         encoded = supervised_rows(corpus, Encoder(source.tokenizer, spec), recipe)

@@ -1,14 +1,11 @@
 import json
-import os
 import shutil
-import socket
-import subprocess
-import sys
 
 import oracle
 import pytest
 import tiny
 import torch
+from runs import ONE_SGD_STEP, SOLUTION, weights
 from safetensors.torch import load_file, save_file
 from sklearn.metrics import roc_auc_score
 from transformers import AutoModelForTokenClassification
@@ -17,14 +14,6 @@ from prmtrain import PRM, read_traces
 from prmtrain.config.spec import PRMSpec
 from prmtrain.encoding.encoder import Encoder
 from prmtrain.model.load import ModelSource
-
-SOLUTION = ("What is 1 + 3?", ["1 + 3 = 4", "Add."])
-# One plain gradient step over all the data, so that the weights show the gradient and its scale.
-ONE_SGD_STEP = ("train.max_steps=1", "train.optim=sgd", "train.learning_rate=1", "train.max_grad_norm=0")
-
-
-def weights(folder):
-    return torch.cat([tensor.flatten() for _, tensor in sorted(load_file(folder / "model.safetensors").items())])
 
 
 def test_a_run_writes_its_model_recipe_and_metrics(train):
@@ -71,26 +60,6 @@ def test_a_step_from_a_file_has_the_row_by_row_gradient(train, rows_file):
         run = train(*ONE_SGD_STEP, *packing, name=f"{layout}{max_tokens}")
         assert run.metrics["train_loss"] == pytest.approx(loss.item(), rel=1e-5)
         assert oracle.relative_error(weights(start) - weights(run.folder), gradient) < 1e-5
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_processes_train_like_one(train, rows_file, tmp_path):
-    settings = ("train.max_steps=3", "train.packs_per_step=4", "packing.max_tokens=50", "train.use_cpu=true")
-    one = train(*ONE_SGD_STEP, *settings, "train.learning_rate=0.02", f"data.eval={rows_file}")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = f"accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port} -m prmtrain train"
-    recipe = [one.folder / "recipe.yaml", f"train.output_dir={tmp_path / 'two'}"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    result = subprocess.run(
-        [sys.executable, "-m", *launch.split(), *recipe], env=environment, capture_output=True, text=True, timeout=300
-    )
-    assert result.returncode == 0, result.stderr
-    two = json.loads((tmp_path / "two/metrics.json").read_text())
-    assert two["world_size"] == 2
-    for name in ("train_loss", "eval_loss", "eval_step_auroc"):
-        assert two[name] == pytest.approx(one.metrics[name], rel=1e-4)
-    assert torch.allclose(weights(tmp_path / "two"), weights(one.folder), atol=1e-5)
 
 
 def test_evaluation_agrees_with_the_reloaded_model(train, rows_file):
@@ -178,15 +147,6 @@ def test_an_outcome_model_scores_by_its_last_step(train):
     assert scored.score == scored.step_scores[-1]
 
 
-def test_a_finished_run_is_not_overwritten(train):
-    first = train()
-    before = {path: path.read_bytes() for path in first.folder.rglob("*") if path.is_file()}
-    for again in (train("train.seed=1"), train("train.resume=true")):
-        assert again.code == 2
-        assert "finished run" in again.err
-    assert before == {path: path.read_bytes() for path in first.folder.rglob("*") if path.is_file()}
-
-
 def test_saving_keeps_the_folders_permissions(train, tmp_path):
     (tmp_path / "run").mkdir(mode=0o700)
     run = train()
@@ -201,54 +161,7 @@ def test_files_that_are_not_a_runs_are_not_overwritten(train, tmp_path, name):
     assert (tmp_path / "run" / name).read_text() == "mine"
 
 
-SHORT_STEPS = ("train.max_steps=6", "train.save_steps=2", "packing.max_tokens=60", "train.packs_per_step=1")
-
-
-def interrupted_copy(run, folder, step):
-    """The folder as a kill would leave it, during the save after `step`."""
-    shutil.copytree(run.folder, folder)
-    for name in ("metrics.json", "model.safetensors", f"checkpoint-{step + 2}/checkpoint.json"):
-        (folder / name).unlink(missing_ok=True)
-    shutil.rmtree(folder / f"checkpoint-{step + 4}", ignore_errors=True)
-    return folder
-
-
-# Mixtral's weights have other names on disk than in memory.
-@pytest.mark.parametrize(("family", "step"), [("llama", 2), ("llama", 6), ("mixtral", 2)])
-def test_an_unfinished_run_resumes_from_its_newest_whole_checkpoint(train, base_model, tmp_path, family, step):
-    model = f"model.name_or_path={base_model(family)}"
-    settings = (*SHORT_STEPS, model, "train.lr_scheduler_type=constant", "train.resume=true")
-    whole = train(*settings, name="whole")
-    folder = interrupted_copy(whole, tmp_path / "run", step)
-    resumed = train(*settings)
-    assert [(run.metrics["resumed_from_step"], run.metrics["steps"]) for run in (whole, resumed)] == [(0, 6), (step, 6)]
-    assert torch.equal(weights(folder), weights(whole.folder))
-    reloaded = [PRM.from_pretrained(path).score(*SOLUTION) for path in (folder, folder / "checkpoint-6")]
-    assert reloaded[0] == reloaded[1]
-
-
-def test_resuming_must_be_asked_for_and_change_nothing(train, tmp_path):
-    interrupted_copy(train(*SHORT_STEPS, name="whole"), tmp_path / "run", 2)
-    assert "set train.resume=true" in train(*SHORT_STEPS).err
-    for change, name in [
-        ("data.neutral=negative", "the packs"),
-        ("train.learning_rate=1", "train.learning_rate changed"),
-        ("train.optim=sgd", "train.optim changed"),
-        ("train.data_seed=1", "train.data_seed changed"),
-    ]:
-        assert name in train(*SHORT_STEPS, "train.resume=true", change).err
-
-
-def test_the_best_model_can_be_kept(train, base_model, rows_file):
-    best = ("train.load_best_model_at_end=true", "train.metric_for_best_model=loss", "train.greater_is_better=true")
-    run = train(f"model.name_or_path={base_model('mixtral')}", f"data.eval={rows_file}", "train.max_steps=5", *best)
-    final, first, last = (
-        PRM.from_pretrained(run.folder / name).score(*SOLUTION) for name in (".", "checkpoint-1", "checkpoint-5")
-    )
-    assert final == first != last
-
-
-@pytest.mark.parametrize("override", ["train.optim=adamw_bnb_8bit", "train.lr_scheduler_type=cosine_with_min_lr"])
+@pytest.mark.parametrize("override", ["train.optim=adamw_apex_fused", "train.lr_scheduler_type=cosine_with_min_lr"])
 def test_an_optimiser_or_schedule_that_cannot_be_built(train, override):
     run = train(override)
     assert run.code == 2
@@ -263,13 +176,6 @@ def test_a_token_classifier_as_the_base_says_what_becomes_of_its_head(train, bas
     old, new = (load_file(folder / "model.safetensors")["score.weight"] for folder in (base, run.folder))
     assert note in run.err
     assert torch.equal(old, new) == (labels == 2)
-
-
-def test_a_diverged_run_saves_no_model(train):
-    run = train("train.learning_rate=1e30", "train.max_steps=5", "train.save_strategy=no")
-    assert run.code == 2
-    assert "not finite" in run.err
-    assert not (run.folder / "prm.json").exists()
 
 
 @pytest.mark.parametrize(
@@ -322,15 +228,3 @@ def test_missing_backbone_weights_are_an_error(train, base_model, tmp_path):
 def test_a_model_without_tokenizer_files_is_an_error(train, base_model, tmp_path):
     base = shutil.copytree(base_model("qwen2"), tmp_path / "base", ignore=shutil.ignore_patterns("tokenizer*"))
     assert "has no tokenizer files" in train(f"model.name_or_path={base}").err
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_a_gpu_is_picked_and_scores_like_the_cpu(train):
-    run = train()
-    assert run.metrics["device"] == "cuda"
-    on_cpu = PRM.from_pretrained(run.folder, device="cpu").score(*SOLUTION).step_scores
-    assert PRM.from_pretrained(run.folder, dtype="float32").score(*SOLUTION).step_scores == pytest.approx(
-        on_cpu, abs=1e-4
-    )
-    assert PRM.from_pretrained(run.folder).score(*SOLUTION).step_scores == pytest.approx(on_cpu, abs=0.05)

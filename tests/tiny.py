@@ -1,9 +1,11 @@
 """Tiny models, tokenizers and rows that the tests build for themselves."""
 
 import json
+import shutil
 
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from prmtrain.model.demo import demo_tokenizer
@@ -42,11 +44,11 @@ def config(family, vocab_size, **changes):
     return config_class(vocab_size=vocab_size, bos_token_id=None, eos_token_id=0, pad_token_id=0, **values | changes)
 
 
-def save_base_model(folder, family, tokenizer=None, dtype=torch.float32):
+def save_base_model(folder, family, tokenizer=None, dtype=torch.float32, **changes):
     tokenizer = tokenizer or (wordpiece_tokenizer() if family == "bert" else demo_tokenizer())
     torch.manual_seed(0)
     auto = hf.AutoModelForMaskedLM if family == "bert" else hf.AutoModelForCausalLM
-    auto.from_config(config(family, len(tokenizer)), dtype=dtype).save_pretrained(folder)
+    auto.from_config(config(family, len(tokenizer), **changes), dtype=dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -119,3 +121,13 @@ def write_jsonl(path, rows):
 
 def parse_jsonl(text):
     return [json.loads(line) for line in text.splitlines()]
+
+
+def poison(base, folder, text):
+    """A copy of a model that gives NaN wherever the one-token `text` occurs."""
+    shutil.copytree(base, folder)
+    tensors = load_file(folder / "model.safetensors")
+    (token,) = demo_tokenizer().encode(text)
+    tensors["model.embed_tokens.weight"][token, 0] = torch.inf
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder

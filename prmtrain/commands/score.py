@@ -1,8 +1,11 @@
 """Score every step of every trace with a trained PRM."""
 
 import logging
+import os
+import sys
 from argparse import ArgumentParser, Namespace
 from collections import Counter
+from contextlib import redirect_stdout
 
 from prmtrain.commands.inputs import add_input_arguments, input_settings
 from prmtrain.data.read import describe_counts, read_source
@@ -29,11 +32,14 @@ def run(arguments: Namespace) -> None:
     data = settings.data
     counts: Counter[str] = Counter()
     traces = list(read_source(data.train[0], counts, on_invalid=data.on_invalid, options=data.prm800k))
-    with open_output(arguments.output) as stream:  # opened first, so that a bad path does not waste the scoring
-        from prmtrain.scoring import PRM
+    output = arguments.output if os.environ.get("RANK", "0") == "0" else os.devnull
+    with (
+        open_output(output) as stream,
+        redirect_stdout(sys.stderr),
+    ):  # opened first, so that a bad path wastes no scoring
+        from prmtrain.scoring import LaunchedPRM
 
-        options = settings.model.model_dump(include=set(_MODEL_KEYS)) | settings.packing.model_dump()
-        prm = PRM.from_pretrained(arguments.model, **options)
+        prm = LaunchedPRM(arguments.model, settings)
         scored = prm.score_traces(traces, aggregate=arguments.aggregate, on_invalid=data.on_invalid, progress=True)
         counts["overlong_traces_skipped"] = len(traces) - len(scored)
         if not scored:

@@ -1,16 +1,20 @@
 """From a YAML file and `section.key=value` overrides to a validated recipe."""
 
+import json
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from prmtrain.config.recipe import Recipe
+from prmtrain.config.recipe import Recipe, SFTRecipe
 from prmtrain.config.section import validate
 from prmtrain.errors import InputError, first_line, suggest
-from prmtrain.files import user_path
+from prmtrain.files import RECIPE_FILE, open_output, user_path
+
+SFT_FILE = "sft.yaml"
+SWEEP_FILE = "sweep.yaml"
 
 _OVERRIDE = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 _SCALARS = {
@@ -40,45 +44,77 @@ class _Loader(yaml.SafeLoader):
 _Loader.yaml_implicit_resolvers = {None: [(tag, re.compile(f"(?:{text})$")) for tag, text in _SCALARS.items()]}
 
 
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """Quote line breaks, so that templates are legible, and anything that could be read back as a number."""
+        quoted = "\n" in text or re.fullmatch(r"[-+.\deE]+", text)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, '"' if quoted else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
 def load_recipe(recipe: str | None, overrides: Sequence[str] = ()) -> Recipe:
     """Read a recipe by path or bundled name, if one is given, and apply the overrides in order."""
-    values = {} if recipe is None else _read(_find(recipe))
+    return validate(Recipe, recipe_values(recipe, overrides), recipe or "the settings")
+
+
+def load_sft_recipe(recipe: str | None, overrides: Sequence[str] = ()) -> SFTRecipe:
+    return validate(SFTRecipe, recipe_values(recipe, overrides, SFT_FILE), recipe or "the settings")
+
+
+def recipe_values(recipe: str | None, overrides: Sequence[str], file: str = RECIPE_FILE) -> dict[str, Any]:
+    values = {} if recipe is None else read_yaml(find_recipe(recipe, file))
     for override in overrides:
         _apply(values, override)
-    return validate(Recipe, values, recipe or "the settings")
+    return values
 
 
 def is_override(argument: str) -> bool:
     return _OVERRIDE.fullmatch(argument) is not None
 
 
-def bundled_recipes() -> dict[str, Path]:
+def as_override(key: str, value: Any) -> str:
+    return f"{key}={json.dumps(value, ensure_ascii=False)}"
+
+
+def bundled_folder(name: str) -> Path:
+    """A wheel holds `recipes` and `configs` inside the package; a checkout holds them beside it."""
     package = Path(__file__).parents[1]
-    # A wheel holds the recipes inside the package; a checkout holds them beside it.
-    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
-    return {path.parent.name: path for path in sorted(folder.glob("*/recipe.yaml"))}
+    return package / name if (package / name).is_dir() else package.parent / name
 
 
-def _find(recipe: str) -> Path:
-    path, bundled = user_path(recipe), bundled_recipes()
+def bundled_recipes(file: str = RECIPE_FILE) -> dict[str, Path]:
+    return {path.parent.name: path for path in sorted(bundled_folder("recipes").glob(f"*/{file}"))}
+
+
+def find_recipe(recipe: str, file: str) -> Path:
+    """A file, a bundled name, or a folder that holds `file`."""
+    path, bundled = user_path(recipe), bundled_recipes(file)
     if path.exists() and not path.is_dir():
         return path
     if recipe in bundled:
         return bundled[recipe]
-    if (path / "recipe.yaml").is_file():
-        return path / "recipe.yaml"
+    if (path / file).is_file():
+        return path / file
     raise InputError(
-        f"{recipe} is neither a recipe file nor a bundled recipe ({', '.join(bundled)}).{suggest(recipe, bundled)}"
+        f"{recipe} is neither a file nor a bundled recipe ({', '.join(bundled)}).{suggest(recipe, bundled)}"
     )
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Any]:
     values = _parse(path.read_bytes(), str(path))
     if values is None:
         return {}
     if not isinstance(values, dict):
-        raise InputError(f"{path}: a recipe is a mapping of sections, such as `model:` and `data:`.")
+        raise InputError(f"{path}: this must be a mapping of sections, such as `model:` and `data:`.")
     return {section: keys for section, keys in values.items() if keys is not None}
+
+
+def write_yaml(path: Path, values: Mapping[str, Any], heading: str) -> None:
+    with open_output(path) as stream:
+        stream.write(heading)
+        yaml.dump(values, stream, _Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _parse(text: str | bytes, origin: str) -> Any:

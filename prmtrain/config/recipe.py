@@ -1,7 +1,7 @@
 """The recipe's schema. A key left at None is settled later, from the model or the hardware."""
 
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -12,6 +12,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     Tag,
+    model_validator,
 )
 
 from prmtrain.config.section import Section
@@ -29,13 +30,39 @@ DType = Literal["float32", "bfloat16"]
 KeepOrDrop = Literal["keep", "drop"]
 
 
-class ModelSection(Section):
+class BaseModelSection(Section):
     name_or_path: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
     dtype: DType | None = None
     attn_implementation: str | None = None
     dropout: bool = False
+
+
+class ModelSection(BaseModelSection):
+    load_in_4bit: bool | None = None
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+ModuleNames = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+
+
+class LoraSection(Section):
+    r: PositiveInt | None = None
+    alpha: PositiveFloat | None = None
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    target_modules: ModuleNames = Field(default=("all-linear",), min_length=1)
+    modules_to_save: ModuleNames = ()
+    use_rslora: bool = False
+
+    @model_validator(mode="after")
+    def _check_rank(self) -> Self:
+        if self.r is None and self.model_dump(exclude_defaults=True):
+            raise ValueError("these keys have no effect without lora.r, the rank that switches LoRA on.")
+        return self
 
 
 class ClassWeights(Section):
@@ -89,19 +116,27 @@ class PRM800KOptions(Section):
     unrated_tail: KeepOrDrop = "drop"
 
 
-class DataSection(Section):
+class BaseDataSection(Section):
     train: Sources = ()
     eval: Sources = ()
     eval_fraction: float = Field(default=0.0, ge=0, lt=1)
     seed: int = Field(default=0, ge=0)
+    max_length: PositiveInt | None = None
+    on_invalid: OnInvalid = "error"
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval or self.eval_fraction)
+
+
+class DataSection(BaseDataSection):
     neutral: NeutralPolicy | None = None
     last_step_only: bool = False
     balance_last_step: bool = False
     outcome_only: bool = False
-    max_length: PositiveInt | None = None
     on_overlong: Literal["cut", "drop"] = "cut"
-    on_invalid: OnInvalid = "error"
     prm800k: PRM800KOptions = PRM800KOptions()
+    cache: bool = True
 
 
 class PackingSection(Section):
@@ -109,24 +144,62 @@ class PackingSection(Section):
     max_tokens: PositiveInt = DEFAULT_MAX_TOKENS
 
 
-class TrainSection(Section):
+class BaseTrainSection(Section):
     """Other keys go to `TrainingArguments`, and are checked against it when it is built."""
 
     model_config = ConfigDict(extra="allow")
+    BATCH_KEY: ClassVar[str]
 
     output_dir: str = Field(default="runs/prm", min_length=1)
-    packs_per_step: PositiveInt = 8
     learning_rate: NonNegativeFloat = 1e-5
     num_train_epochs: NonNegativeFloat = 1.0
     max_steps: int = Field(default=-1, ge=-1)
     seed: int = Field(default=42, ge=0, lt=2**32)
     resume: bool = False
+    early_stopping_patience: PositiveInt | None = None
+    early_stopping_threshold: NonNegativeFloat = 0.0
+
+    def batch(self) -> tuple[int, int]:
+        """The items in an optimiser step, and the most in one forward pass."""
+        raise NotImplementedError
+
+
+class TrainSection(BaseTrainSection):
+    BATCH_KEY = "train.packs_per_step"
+
+    packs_per_step: PositiveInt = 8
+
+    def batch(self) -> tuple[int, int]:
+        return self.packs_per_step, 1
 
 
 class Recipe(Section):
     format_version: Literal[1] = 1
     model: ModelSection = ModelSection()
+    lora: LoraSection = LoraSection()
     prm: PRMSection = PRMSection()
     data: DataSection = DataSection()
     packing: PackingSection = PackingSection()
     train: TrainSection = TrainSection()
+
+
+class SFTDataSection(BaseDataSection):
+    chat: bool = False
+
+
+class SFTTrainSection(BaseTrainSection):
+    BATCH_KEY = "train.rows_per_step"
+
+    output_dir: str = Field(default="runs/sft", min_length=1)
+    rows_per_step: PositiveInt = 32
+    rows_per_pass: PositiveInt = 4
+
+    def batch(self) -> tuple[int, int]:
+        return self.rows_per_step, self.rows_per_pass
+
+
+class SFTRecipe(Section):
+    format_version: Literal[1] = 1
+    model: BaseModelSection = BaseModelSection()
+    data: SFTDataSection = SFTDataSection()
+    train: SFTTrainSection = SFTTrainSection()

@@ -1,6 +1,6 @@
 """The base of every settings model, and pydantic's errors reworded as advice on dotted keys."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any, TypeVar, get_args
 
@@ -44,6 +44,14 @@ def dotted_keys(model: type[Section]) -> Iterator[str]:
         yield name
         for section in _sections(field.annotation):
             yield from (f"{name}.{key}" for key in dotted_keys(section))
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The sections of a recipe as one mapping from `section.key`."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+    return flat
 
 
 def unknown_key(key: str, known: Iterable[str]) -> str:

@@ -71,6 +71,8 @@ class PRMSpec(Section):
     label_token_ids: tuple[int, ...] = ()
     score_neutral_as: Side = "positive"
     aggregate: Aggregate = "min"
+    base_in_4bit: bool = False
+    """The model is an adapter that was trained over 4-bit weights, and scores the same only over those."""
 
     @model_validator(mode="after")
     def _check_head(self) -> Self:
@@ -91,7 +93,8 @@ class PRMSpec(Section):
         return self
 
     def save(self, folder: Path) -> None:
-        write_json(folder / SPEC_FILE, self.model_dump(mode="json"))
+        unused = set() if self.base_in_4bit else {"base_in_4bit"}
+        write_json(folder / SPEC_FILE, self.model_dump(mode="json", exclude=unused))
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -3,14 +3,14 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from prmtrain.config.recipe import DataSection, FormatName, OnInvalid, PRM800KOptions, Source
 from prmtrain.config.section import validate
 from prmtrain.data.formats import READERS, detect, require_fields
 from prmtrain.data.formats.base import Reader
 from prmtrain.data.rows import Row
-from prmtrain.data.sources import source_tables
+from prmtrain.data.sources import Listing, list_source
 from prmtrain.errors import InputError, brief
 from prmtrain.types import Trace
 
@@ -35,21 +35,18 @@ def read_traces(
 
 
 def read_source(
-    source: Source,
-    counts: Counter[str],
-    *,
-    on_invalid: OnInvalid,
-    options: PRM800KOptions,
-    default_splits: Sequence[str] = ("train",),
+    given: Source | Listing, counts: Counter[str], *, on_invalid: OnInvalid, options: PRM800KOptions
 ) -> Iterator[Trace]:
-    found = False
-    for name, rows in source_tables(source, default_splits, counts):
+    listing = list_source(given) if isinstance(given, Source) else given
+    source, found = listing.source, False
+    counts.update(listing.counts)
+    for table in listing.tables:
         before = counts["rows_read"]
-        for trace in _read_table(rows, source.format, counts, on_invalid, options):
+        for trace in _read_table(table.rows(), source.format, counts, on_invalid, options):
             found = True
             yield trace
         if counts["rows_read"] == before:
-            reject(f"{name} is empty.", on_invalid)
+            reject(f"{table.name} is empty.", on_invalid)
             counts["empty_files_skipped"] += 1
     if not found:
         raise InputError(f"{source.path} gave no traces ({describe_counts(counts)}).")

@@ -4,15 +4,19 @@ import glob
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from prmtrain.config.recipe import Source
 from prmtrain.data import arithmetic
 from prmtrain.data.rows import Row, file_rows
 from prmtrain.errors import InputError, brief, first_line, suggest
 from prmtrain.files import user_path
+from prmtrain.types import Trace
 
 logger = logging.getLogger(__name__)
 
@@ -20,23 +24,49 @@ _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _FILE_SUFFIXES = {".json", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv", ".txt", ".gz", ".zst"}
 _READ_DIRECTLY = (".json", ".jsonl", ".parquet")
 
-_Tables = Iterator[tuple[str, Iterator[Row]]]
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    rows: Callable[[], Iterator[Row]]
+    file: Path | None = None
 
 
-def source_tables(source: Source, default_splits: Sequence[str], counts: Counter[str]) -> _Tables:
-    """The name and rows of each file of a source. Without `source.split`, the first default that exists is read."""
+@dataclass(frozen=True)
+class Listing:
+    """A source's files, found and downloaded but not yet read."""
+
+    source: Source
+    tables: list[Table]
+    counts: Counter[str]
+
+
+def list_source(source: Source, default_splits: Sequence[str] = ("train",)) -> Listing:
+    """Without `source.split`, the first default that exists is listed."""
+    counts: Counter[str] = Counter()
+    return Listing(source, list(_tables(source, default_splits, counts)), counts)
+
+
+def _tables(source: Source, default_splits: Sequence[str], counts: Counter[str]) -> Iterator[Table]:
     path = user_path(source.path)
     if source.path == arithmetic.NAME:
         split = _pick_split(source, list(arithmetic.PROBLEMS_PER_SPLIT), default_splits)
-        rows = enumerate(arithmetic.generate(split), 1)
-        yield source.path, (Row(trace.to_dict(), source.path, number, "row") for number, trace in rows)
+        yield Table(source.path, lambda: _numbered(map(Trace.to_dict, arithmetic.generate(split)), source.path))
     elif path.is_dir() or (not path.exists() and _HUB_ID.fullmatch(source.path) and path.suffix not in _FILE_SUFFIXES):
         yield from _dataset_tables(source, path, default_splits, counts)
     else:
         for key in ("split", "subset", "data_files", "revision"):
             if getattr(source, key) is not None:
                 raise InputError(f"{source.path} is a file, so it has no {key}; that is for Hub data sets and folders.")
-        yield from ((str(file), file_rows(file, str(file))) for file in _files(path))
+        yield from (_file_table(file, str(file)) for file in _files(path))
+
+
+def _file_table(file: Path, name: str) -> Table:
+    return Table(name, partial(file_rows, file, name), file)
+
+
+def _numbered(rows: Iterable[dict[str, Any]], name: str) -> Iterator[Row]:
+    return (Row(fields, name, number, "row") for number, fields in enumerate(rows, 1))
 
 
 def _files(path: Path) -> list[Path]:
@@ -49,7 +79,7 @@ def _files(path: Path) -> list[Path]:
     raise InputError(f"{path}: no such file.{suggest(path.name, neighbours)}")
 
 
-def _dataset_tables(source: Source, path: Path, default_splits: Sequence[str], counts: Counter[str]) -> _Tables:
+def _dataset_tables(source: Source, path: Path, default_splits: Sequence[str], counts: Counter[str]) -> list[Table]:
     from unittest.mock import patch
 
     import datasets
@@ -72,17 +102,15 @@ def _dataset_tables(source: Source, path: Path, default_splits: Sequence[str], c
             # Arrow would force one type on a field: PRM800K mixes nulls and objects, our labels booleans and text.
             downloads = datasets.DownloadManager().download(files)
             names = [file if path.is_dir() else f"{source.path}/{Path(file).name}" for file in files]
-            tables = [(name, file_rows(Path(local), name)) for name, local in zip(names, downloads, strict=True)]
-        else:
-            builder.download_and_prepare()
-            name, rows = f"{source.path}[{split}]", enumerate(builder.as_dataset(split), 1)
-            tables = [(name, (Row(fields, name, number, "row") for number, fields in rows))]
+            return [_file_table(Path(local), name) for name, local in zip(names, downloads, strict=True)]
+        builder.download_and_prepare()
+        name = f"{source.path}[{split}]"
+        return [Table(name, partial(_numbered, builder.as_dataset(split), name))]
     except InputError:
         raise
     except Exception as error:  # `datasets` and its HTTP client share no base class
         what = "a folder of data" if path.is_dir() else "a Hub data set (no local file has that name)"
         raise InputError(f"cannot load {source.path} as {what}: {first_line(error)}") from error
-    yield from tables
 
 
 def _unclaimed(folder: Path, claimed: Iterable[str]) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.trainer_utils import unwrap_peft_model
 
 from prmtrain.model.architecture import layer_windows
 from prmtrain.model.batch import Batch
@@ -19,8 +20,8 @@ class MarkerForward:
     def __init__(self, model: PreTrainedModel, layout: Layout) -> None:
         self.layout = layout
         self._windows = layer_windows(model.config)
-        self._dtype = model.dtype
-        self._parameters = set(inspect.signature(model.forward).parameters)
+        self._bare = model
+        self._parameters = set(inspect.signature(type(unwrap_peft_model(model)).forward).parameters)
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
         """[M, outputs] fp32 logits; the outputs of a language model are its vocabulary."""
@@ -37,7 +38,8 @@ class MarkerForward:
 
     def _attention_arguments(self, batch: Batch) -> dict[str, Any]:
         if self.layout == "tree":
-            mask = tree_masks(batch.subtree_end, batch.position_ids, self._windows, self._dtype)
+            dtype = self._bare.dtype  # read late, since DeepSpeed casts the model
+            mask = tree_masks(batch.subtree_end, batch.position_ids, self._windows, dtype)
             return {"attention_mask": mask, "position_ids": batch.position_ids[None]}
         if self.layout == "rows":  # a causal model never sees padding on the right
             return {}

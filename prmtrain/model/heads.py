@@ -6,11 +6,18 @@ The loss is a sum over markers, linear in `target_mass`. That is why merging tra
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from prmtrain.config.spec import PRMSpec
 from prmtrain.model.batch import Batch
 from prmtrain.types import CORRECT, WRONG
+
+
+def head_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The parts of a model that have weights and are not its backbone."""
+    parts = model.named_children()
+    return {name: part for name, part in parts if part is not model.base_model and any(True for _ in part.parameters())}
 
 
 def class_logits(logits: Tensor, spec: PRMSpec) -> Tensor:

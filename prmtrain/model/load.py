@@ -4,7 +4,7 @@ import copy
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -14,6 +14,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError
+from torch import nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -23,11 +24,12 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from prmtrain.config.spec import SPEC_FILE, PRMSpec
 from prmtrain.errors import InputError, brief, first_line
 from prmtrain.files import user_path
-from prmtrain.model import demo
+from prmtrain.model import demo, lora
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ _DROPOUT_KEY = re.compile(r"dropout|pdrop|layerdrop")
 
 
 class ModelSource:
-    """A folder, a Hub id or the demonstration model. Each part is loaded when it is first asked for."""
+    """A model or an adapter, in a folder or on the Hub, or the demonstration model. Parts are loaded on demand."""
 
     def __init__(self, name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> None:
         self.name = name
@@ -45,7 +47,7 @@ class ModelSource:
         self._revision = revision
         self._options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
         if self._folder.is_dir():
-            if not (self._folder / "config.json").is_file():
+            if not any((self._folder / file).is_file() for file in ("config.json", lora.CONFIG_FILE)):
                 raise InputError(f"{name} holds no model: it has no config.json.")
         elif name != demo.NAME and (not _HUB_ID.fullmatch(name) or self._folder.exists()):
             raise InputError(f"{name} is neither a model folder nor a Hub id.")
@@ -54,6 +56,8 @@ class ModelSource:
     def config(self) -> PreTrainedConfig:
         if self.name == demo.NAME:
             return demo.demo_config()
+        if self._base is not None:
+            return self._base.config
         with self._loading("model"):
             config: PreTrainedConfig = AutoConfig.from_pretrained(self._location, **self._options)
         return config
@@ -74,27 +78,63 @@ class ModelSource:
     @cached_property
     def spec(self) -> PRMSpec | None:
         """The `prm.json` of a trained PRM; None for a base model."""
-        if self.name == demo.NAME:
+        if not self._folder.is_dir():
+            _ = self.config  # so that a model that cannot be reached is not taken for a base model
+        return PRMSpec.load(path) if (path := self._file(SPEC_FILE)) else None
+
+    @cached_property
+    def adapter(self) -> dict[str, Any] | None:
+        """The configuration of a LoRA adapter; None for a whole model."""
+        path = self._file(lora.CONFIG_FILE)
+        if path is None or self._file("config.json"):
             return None
+        if self._file(SPEC_FILE) is None:
+            raise InputError(f"{self.name} is an adapter but not a PRM. Merge it into its base model first.")
+        return lora.read_config(path)
+
+    @property
+    def address(self) -> tuple[str, str | None]:
+        """A name and a revision by which the same weights are found from any working directory, and later."""
         if self._folder.is_dir():
-            return PRMSpec.load(self._folder / SPEC_FILE) if (self._folder / SPEC_FILE).is_file() else None
-        _ = self.config  # so that a model that cannot be reached is not taken for a base model
-        with self._loading(SPEC_FILE):
-            try:
-                path = hf_hub_download(self.name, SPEC_FILE, revision=self._revision)
-            except EntryNotFoundError:
-                return None
-        return PRMSpec.load(Path(path))
+            return str(self._folder.resolve()), None
+        return self.name, getattr(self.config, "_commit_hash", None) or self._revision
 
     def model(
-        self, spec: PRMSpec, *, dtype: torch.dtype, attn_implementation: str | None = None, dropout: bool = False
+        self,
+        spec: PRMSpec | None,
+        *,
+        dtype: torch.dtype,
+        attn_implementation: str | None = None,
+        dropout: bool = False,
+        seed: int = 0,
+        device: torch.device | None = None,
+        trainable: bool = False,
     ) -> PreTrainedModel:
-        """The stock model for the spec's head. A new head is drawn from torch's random state."""
+        """The stock model for the spec's head, or a language model, inside its adapter if it has one.
+
+        `seed` draws a new head. Only 4-bit weights are loaded straight onto `device`.
+        """
+        options: dict[str, Any] = {"dtype": dtype, "attn_implementation": attn_implementation}
+        if spec is not None and spec.base_in_4bit:
+            options |= lora.four_bit_options(dtype, device or torch.device("cpu"))
+        if self._base is None:
+            return self._whole_model(spec, dropout, seed, options)
+        if (weights := self._file(lora.WEIGHTS_FILE)) is None:
+            raise InputError(f"{self.name} has no {lora.WEIGHTS_FILE}.")
+        base = self._base._whole_model(spec, dropout, seed, options, quiet=True)
+        with self._loading("adapter"):
+            return lora.load_adapter(base, weights.parent, trainable=trainable)
+
+    def _whole_model(
+        self, spec: PRMSpec | None, dropout: bool, seed: int, options: dict[str, Any], *, quiet: bool = False
+    ) -> PreTrainedModel:
         config = _config_for(self.config, spec, dropout)
-        auto: Any = AutoModelForCausalLM if spec.head == "label_token" else AutoModelForTokenClassification
-        options = {"dtype": dtype, "attn_implementation": attn_implementation}
+        classifies = spec is not None and spec.head != "label_token"
+        auto: Any = AutoModelForTokenClassification if classifies else AutoModelForCausalLM
         with self._loading("weights"), _without_load_report():
             if self.name == demo.NAME:
+                unset_hf_deepspeed_config()  # drawn in shards, the weights would depend on the number of ranks
+                torch.manual_seed(seed)
                 return cast(PreTrainedModel, auto.from_config(config, **options).eval())
             model, report = auto.from_pretrained(
                 self._location,
@@ -105,28 +145,88 @@ class ModelSource:
                 **self._options,
             )
         faulty = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
-        if self.spec is None and spec.head != "label_token":
-            logger.info("Drawing a new head." if faulty else "Keeping the model's own token classifier as the head.")
-            faulty = [key for key in faulty if key.startswith(f"{model.base_model_prefix}.")]
+        if self.spec is None and classifies:
+            if not quiet:
+                logger.info(
+                    "Drawing a new head." if faulty else "Keeping the model's own token classifier as the head."
+                )
+            head = {key for key in faulty if not key.startswith(f"{model.base_model_prefix}.")}
+            _draw(model, head, seed)
+            faulty = [key for key in faulty if key not in head]
         if faulty:
             raise InputError(
-                f"{self.name} does not fit a {spec.head} head on {type(model).__name__}: "
+                f"{self.name} does not fit {f'a {spec.head} head on ' if spec else ''}{type(model).__name__}: "
                 f"the weights {brief(faulty)} are missing or have another shape."
             )
         return cast(PreTrainedModel, model)
+
+    @cached_property
+    def _base(self) -> "ModelSource | None":
+        if self.adapter is None:
+            return None
+        name, beside = self.adapter["base_model_name_or_path"], self._folder / lora.BASE_FOLDER
+        if not Path(name).exists() and Path(name).name == beside.name and beside.is_dir():  # the run has been moved
+            name = str(beside)
+        try:
+            remote = self._options["trust_remote_code"]
+            base = ModelSource(name, revision=self.adapter.get("revision"), trust_remote_code=remote)
+            if base._file("config.json") is None:
+                raise InputError(f"{name} holds no whole model.")
+        except InputError as error:
+            raise InputError(
+                f"{self.name} is an adapter and needs its base model, but {error} "
+                f"If it has moved, correct base_model_name_or_path in {lora.CONFIG_FILE}."
+            ) from error
+        return base
+
+    def _file(self, name: str) -> Path | None:
+        if self.name == demo.NAME:
+            return None
+        if self._folder.is_dir():
+            return self._folder / name if (self._folder / name).is_file() else None
+        with self._loading("model"):
+            try:
+                return Path(hf_hub_download(self.name, name, revision=self._revision))
+            except EntryNotFoundError:
+                return None
 
     @contextmanager
     def _loading(self, part: str) -> Iterator[None]:
         try:
             yield
+        except InputError:
+            raise
         except (OSError, ValueError, ImportError, SafetensorError) as error:
             where = "" if self._folder.is_dir() else " from the Hub (no local folder has that name)"
             raise InputError(f"cannot load the {part} of {self.name}{where}: {first_line(error)}") from error
 
 
-def _config_for(base: PreTrainedConfig, spec: PRMSpec, dropout: bool) -> PreTrainedConfig:
+@torch.no_grad()
+def _draw(model: PreTrainedModel, keys: set[str], seed: int) -> None:
+    """Draw new linear layers in fp32 on the CPU, so that they depend on no device, dtype or sharding."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear) and f"{name}.weight" in keys:
+            twin = nn.Linear(layer.in_features, layer.out_features, layer.bias is not None, "meta", torch.float32)
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed)
+                model._init_weights(twin.to_empty(device="cpu"))
+            with _gathered(layer):
+                for own, drawn in zip(layer.parameters(), twin.parameters(), strict=True):
+                    own.copy_(drawn)
+            seed += 1
+
+
+def _gathered(layer: nn.Linear) -> Any:
+    if not hasattr(layer.weight, "ds_id"):
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(layer.parameters(), modifier_rank=0)
+
+
+def _config_for(base: PreTrainedConfig, spec: PRMSpec | None, dropout: bool) -> PreTrainedConfig:
     config = copy.deepcopy(base)
-    if spec.head != "label_token":
+    if spec is not None and spec.head != "label_token":
         labels = dict(enumerate(["correct"] if spec.head == "scalar" else spec.classes))
         config.id2label, config.label2id = labels, {name: index for index, name in labels.items()}
     if not dropout:  # traces that share a token would share its dropout too

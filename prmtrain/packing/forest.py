@@ -72,3 +72,21 @@ def filler_pack(like: Pack) -> Pack:
         target_variance=np.zeros(1, dtype=np.float32),
         owners=like.owners[:0],
     )
+
+
+def single_trace(pack: Pack, trace: int) -> Pack:
+    """The tokens and markers of one of a pack's traces, as a pack of their own."""
+    owners = pack.owners[pack.owners[:, 0] == trace]
+    markers, places = np.unique(owners[:, 2], return_inverse=True)
+    at = pack.marker_index[markers]
+    # A token is kept if one of the markers lies in its subtree.
+    kept = np.flatnonzero(np.searchsorted(at, pack.subtree_end) > np.searchsorted(at, np.arange(len(pack.input_ids))))
+    return Pack(
+        input_ids=pack.input_ids[kept],
+        position_ids=pack.position_ids[kept],
+        subtree_end=np.searchsorted(kept, pack.subtree_end[kept]).astype(np.int32),
+        marker_index=np.searchsorted(kept, at).astype(np.int32),
+        target_mass=pack.target_mass[markers],
+        target_variance=pack.target_variance[markers],
+        owners=np.column_stack([owners[:, :2], places]).astype(np.int32),
+    )

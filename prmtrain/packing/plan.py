@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from prmtrain.packing.forest import build_pack, depth_first, filler_pack, shared_length
+from prmtrain.packing.forest import build_pack, depth_first, shared_length
 from prmtrain.types import EncodedTrace, Layout, Pack
 
 # Rows are sorted by length within a shuffled window: little padding, yet a mix of problems.
@@ -32,11 +32,6 @@ def make_packs(
     if layout == "prefixes":
         traces = [trace.select(slice(step, step + 1)) for trace in traces for step in range(len(trace.steps))]
     return [build_pack(group, merge=False) for group in _row_groups(traces, max_tokens, seed)]
-
-
-def pad_count(packs: Sequence[Pack], multiple: int) -> list[Pack]:
-    """Add weightless fillers up to a multiple; accelerate would otherwise even out ranks by repeating real packs."""
-    return [*packs, *[filler_pack(packs[0])] * (-len(packs) % multiple)]
 
 
 def _tree_groups(

@@ -4,33 +4,36 @@ import dataclasses
 import logging
 import os
 import typing
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from transformers import TrainingArguments
 from transformers.integrations.integration_utils import get_reporting_integration_callbacks
 
-from prmtrain.config.recipe import Recipe, TrainSection
-from prmtrain.config.section import dotted_keys, unknown_key
+from prmtrain import ranks
+from prmtrain.config.recipe import BaseTrainSection, Recipe
+from prmtrain.config.section import Section, dotted_keys, unknown_key
 from prmtrain.errors import InputError, brief, first_line
 from prmtrain.files import user_path
-from prmtrain.model.hardware import default_device, prefers_bf16
-from prmtrain.types import CLASSES
+from prmtrain.model.hardware import prefers_bf16
+from prmtrain.training import backend
+from prmtrain.training.loader import passes_per_step
 
 logger = logging.getLogger(__name__)
 
-_METRICS = ("loss", "step_auroc", *(f"accuracy_{name}" for name in CLASSES))
-_BATCHING = "batches are set by train.packs_per_step and packing.max_tokens"
 _OWN_LOSS = "prmtrain computes its own loss and metrics"
-# Fields that would break the packs or the loss, or that would do nothing.
+# Fields that would break the batches or the loss, or that would do nothing.
+_BATCHING = (
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "gradient_accumulation_steps",
+    "auto_find_batch_size",
+    "dataloader_drop_last",
+    "remove_unused_columns",
+    "train_sampling_strategy",
+)
 _REFUSED = {
-    "per_device_train_batch_size": _BATCHING,
-    "per_device_eval_batch_size": _BATCHING,
-    "gradient_accumulation_steps": _BATCHING,
-    "auto_find_batch_size": _BATCHING,
-    "dataloader_drop_last": _BATCHING,
-    "remove_unused_columns": _BATCHING,
-    "train_sampling_strategy": _BATCHING,
     "average_tokens_across_devices": _OWN_LOSS,
     "label_names": _OWN_LOSS,
     "label_smoothing_factor": f"{_OWN_LOSS}; use soft labels",
@@ -39,62 +42,119 @@ _REFUSED = {
 }
 
 
-def training_arguments(train: TrainSection, *, evaluates: bool) -> TrainingArguments:
-    given = _checked_extras(train.model_extra or {})
-    device = default_device()
-    on_cpu = given.get("use_cpu", device.type == "cpu")
+@dataclasses.dataclass
+class RunArguments(TrainingArguments):
+    items_per_step: int = 1
+    kept_checkpoints: int | None = None  # Trainer's own limit removes old checkpoints before the new one is whole
+    early_stopping_patience: int | None = None
+    early_stopping_threshold: float = 0.0
+    recipe: dict[str, Any] = dataclasses.field(default_factory=dict)  # by dotted key
+
+    def to_dict(self) -> dict[str, Any]:
+        """What every tracker records as the run's configuration."""
+        values: dict[str, Any] = TrainingArguments.to_dict(self)
+        del values["recipe"]
+        return values | self.recipe
+
+
+ArgumentsT = TypeVar("ArgumentsT", bound=RunArguments)
+
+
+def training_arguments(
+    train: BaseTrainSection,
+    kind: type[ArgumentsT],
+    *,
+    metrics: Iterable[str],
+    schema: type[Section] = Recipe,
+    **fixed: Any,
+) -> ArgumentsT:
+    """`metrics` names what evaluation will measure, if there is any. This also joins the ranks."""
+    given = checked_extras(train.model_extra or {}, schema)
+    device = ranks.own_device(use_cpu=given.get("use_cpu", False))
+    launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    fp16 = given.get("fp16", launcher == "fp16" and not given.get("bf16"))
+    per_step, per_pass = train.batch()
     values = {
-        "use_cpu": on_cpu,
-        "bf16": not on_cpu and prefers_bf16(device) and not given.get("fp16"),
+        "use_cpu": device.type == "cpu",
+        "fp16": fp16,
+        "bf16": not fp16 and (launcher == "bf16" or prefers_bf16(device)),
         "dataloader_pin_memory": False,
-        "eval_strategy": "steps" if evaluates else "no",
-        "eval_steps": 0.2 if evaluates else None,
+        "hub_strategy": "end",
         "logging_steps": 10,
         "logging_nan_inf_filter": False,
         "remove_unused_columns": False,
-        "per_device_train_batch_size": 1,
+        "items_per_step": per_step,
+        "per_device_train_batch_size": per_pass,
         "per_device_eval_batch_size": 1,
-        "gradient_accumulation_steps": _accumulation(train.packs_per_step),
-        **train.model_dump(include={"learning_rate", "num_train_epochs", "max_steps", "seed"}),
+        "gradient_accumulation_steps": passes_per_step(per_step, per_pass, ranks.launched()),
+        **train.model_dump(include=set(BaseTrainSection.model_fields) - {"resume"}),
         "output_dir": str(user_path(train.output_dir)),
-        **given,
+        **_evaluation(train, given, tuple(metrics)),
+        **fixed,
     }
-    if not evaluates and (values["eval_strategy"] != "no" or given.get("eval_on_start")):
-        raise InputError("the recipe asks for evaluation but has no data for it. Set data.eval or data.eval_fraction.")
-    if given.get("load_best_model_at_end"):  # the best step needs a checkpoint
-        values = {"save_strategy": values["eval_strategy"], "save_steps": values["eval_steps"] or 500, **values}
-    best = given.get("metric_for_best_model")
-    if best is not None and best.removeprefix("eval_") not in _METRICS:
-        raise InputError(f"train.metric_for_best_model is {best!r}; choose from {', '.join(_METRICS)}.")
+    if train.max_steps == 0:  # which Trainer reads as unset
+        values |= {"max_steps": -1, "num_train_epochs": 0}
+    if "gradient_checkpointing" not in values:
+        values.setdefault("activation_checkpointing", False)
+    values |= {"kept_checkpoints": values.pop("save_total_limit", None), "enable_jit_checkpoint": False}
+    # The best step is always saved, so Trainer's rule that saves and evaluations coincide does not apply.
+    load_best = values.pop("load_best_model_at_end")
+    if backend.launched_with("deepspeed") or given.get("deepspeed"):
+        backend.start_deepspeed(device)
     try:
-        arguments = TrainingArguments(**values)
+        arguments = kind(**values)
         get_reporting_integration_callbacks(arguments.report_to)
     except (ValueError, TypeError, ImportError) as error:
         raise InputError(f"train: {first_line(error)}") from error
+    arguments.load_best_model_at_end = load_best
+    backend.adjust(arguments)
     if arguments.n_gpu > 1:  # DataParallel would cut a pack's tensors apart
         logger.warning("Training on 1 of the %d GPUs; start with `accelerate launch` to use more.", arguments.n_gpu)
         arguments._n_gpu = 1
+    if idle := -per_step % arguments.world_size:
+        logger.warning("%d of the %d processes wait in each step: raise %s.", idle, ranks.count(), train.BATCH_KEY)
     return arguments
 
 
-def _accumulation(packs_per_step: int) -> int:
-    ranks = int(os.environ.get("WORLD_SIZE", "1"))
-    if packs_per_step % ranks:
-        raise InputError(f"train.packs_per_step is {packs_per_step}; it must be a multiple of the {ranks} processes.")
-    return packs_per_step // ranks
+def _evaluation(train: BaseTrainSection, given: dict[str, Any], metrics: tuple[str, ...]) -> dict[str, Any]:
+    """The given fields, with the defaults for evaluating and for keeping the best model."""
+    values = {"eval_strategy": "steps" if metrics else "no", "eval_steps": 0.2 if metrics else None, **given}
+    load_best = values.setdefault("load_best_model_at_end", train.early_stopping_patience is not None)
+    if load_best or train.early_stopping_patience:
+        values["metric_for_best_model"] = given.get("metric_for_best_model") or "loss"
+        if values["eval_strategy"] == "no":
+            raise InputError("choosing the best model needs evaluation. Set data.eval or data.eval_fraction.")
+    if not metrics and (values["eval_strategy"] != "no" or given.get("eval_on_start")):
+        raise InputError("the recipe asks for evaluation but has no data for it. Set data.eval or data.eval_fraction.")
+    if load_best:
+        values = {"save_strategy": values["eval_strategy"], "save_steps": values["eval_steps"] or 500, **values}
+        if values["save_strategy"] == "no":
+            values["save_strategy"] = "best"
+    if (best := values.get("metric_for_best_model")) is not None:
+        values["metric_for_best_model"] = name = best.removeprefix("eval_").removeprefix("eval/")
+        if metrics and name not in metrics:
+            raise InputError(f"train.metric_for_best_model is {best!r}; choose from {', '.join(metrics)}.")
+    return values
 
 
-def _checked_extras(extras: dict[str, Any]) -> dict[str, Any]:
+def checked_extras(extras: Mapping[str, Any], schema: type[Section] = Recipe) -> dict[str, Any]:
+    fields = check_extra_keys(extras, schema)
+    return {key: _coerced(key, value, fields[key]) for key, value in extras.items()}
+
+
+def check_extra_keys(keys: Iterable[str], schema: type[Section] = Recipe) -> dict[str, Any]:
+    """Refuse any key that `TrainingArguments` lacks or that we cannot honour. Returns the types of the others."""
+    own = list(dotted_keys(schema))
+    sizes = " and ".join(key for key in own if key.endswith(("_per_step", "_per_pass", "max_tokens")))
+    refused = dict.fromkeys(_BATCHING, f"batches are set by {sizes}") | _REFUSED
     fields = {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init}
-    known = [*dotted_keys(Recipe), *(f"train.{name}" for name in fields if name not in _REFUSED)]
-    checked = {}
-    for key, value in extras.items():
-        if key in _REFUSED:
-            raise InputError(f"train.{key} cannot be set: {_REFUSED[key]}.")
+    for key in keys:
+        if key in refused:
+            raise InputError(f"train.{key} cannot be set: {refused[key]}.")
         if key not in fields:
+            known = [*own, *(f"train.{name}" for name in fields if name not in refused)]
             raise InputError(unknown_key(f"train.{key}", known))
-        checked[key] = _coerced(key, value, fields[key])
-    return checked
+    return fields
 
 
 def _coerced(key: str, value: Any, annotation: Any) -> Any:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from prmtrain.config.recipe import DataSection, Source
 from prmtrain.data import supervision
 from prmtrain.data.read import read_source
+from prmtrain.data.sources import Listing, list_source
 from prmtrain.data.split import hold_out, problem_key, problems_of
 from prmtrain.errors import InputError, brief
 from prmtrain.types import Trace
@@ -15,6 +16,7 @@ from prmtrain.types import Trace
 logger = logging.getLogger(__name__)
 
 _Weighted = tuple[list[Trace], float]
+Listings = tuple[list[Listing], list[Listing]]  # for training and for evaluation
 
 
 @dataclass
@@ -24,15 +26,19 @@ class Corpus:
     counts: Counter[str] = field(default_factory=Counter)
 
 
-def read_corpora(data: DataSection) -> tuple[Corpus, Corpus]:
+def list_sources(train: Sequence[Source], held: Sequence[Source]) -> Listings:
+    return [list_source(source) for source in train], [list_source(source, ("validation", "test")) for source in held]
+
+
+def read_corpora(data: DataSection, listings: Listings | None = None) -> tuple[Corpus, Corpus]:
     """The training and the evaluation corpus; the second is empty unless the recipe asks for one."""
     if data.outcome_only and data.balance_last_step:
         raise InputError("data.outcome_only trains on whole solutions and data.balance_last_step on prefixes; set one.")
     if data.outcome_only and data.neutral == "class":
         raise InputError("an outcome is never neutral, so data.outcome_only needs another data.neutral than `class`.")
     train, held = Corpus(), Corpus()
-    train_sources = _read(data.train, data, train, ("train",))
-    held_sources = _read(data.eval, data, held, ("validation", "test"))
+    train_listings, held_listings = listings or list_sources(data.train, data.eval)
+    train_sources, held_sources = _read(train_listings, data, train), _read(held_listings, data, held)
     held_problems = hold_out(
         problems_of(trace for traces, _ in train_sources for trace in traces), data.eval_fraction, data.seed
     )
@@ -67,17 +73,17 @@ def overlapping_problems(train: Sequence[Trace], held: Sequence[Trace]) -> int:
     return len(overlap)
 
 
-def _read(sources: Sequence[Source], data: DataSection, corpus: Corpus, splits: Sequence[str]) -> list[_Weighted]:
+def _read(listings: Sequence[Listing], data: DataSection, corpus: Corpus) -> list[_Weighted]:
     assert data.neutral is not None, "the recipe is resolved first"
     counts, weighted = corpus.counts, []
-    for source in sources:
-        read = read_source(source, counts, on_invalid=data.on_invalid, options=data.prm800k, default_splits=splits)
+    for listing in listings:
+        read = read_source(listing, counts, on_invalid=data.on_invalid, options=data.prm800k)
         traces = supervision.settle_neutral(list(read), data.neutral, counts)
         if data.outcome_only:
             traces = supervision.outcomes_only(traces, counts)
         if all(label is None for trace in traces for label in trace.labels):
-            logger.warning("%s has no labelled step.", source.path)
-        weighted.append((traces, source.weight))
+            logger.warning("%s has no labelled step.", listing.source.path)
+        weighted.append((traces, listing.source.weight))
     return weighted
 
 

@@ -15,7 +15,7 @@ from prmtrain.types import EncodedTrace, Trace
 
 
 def inspect_data(recipe: Recipe) -> dict[str, Any]:
-    source = model_source(recipe)
+    source = model_source(recipe.model)
     recipe, spec = resolve(recipe, source)
     layout = choose_layout(source.config, recipe.packing.layout, recipe.model.attn_implementation)
     corpus, _ = read_corpora(recipe.data)

@@ -1,5 +1,6 @@
 """From a corpus to finished packs, with a count of everything that does not get there."""
 
+import hashlib
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,9 +18,18 @@ from prmtrain.types import CLASSES, EncodedTrace, Layout, Pack, Trace, class_of
 
 @dataclass(frozen=True)
 class PackedCorpus:
-    traces: list[Trace]
     packs: list[Pack]
     summary: dict[str, Any]
+    traces: dict[int, Trace]  # all of them for evaluation; for training, those of the first pack
+    names: list[str]  # of every trace, for messages
+    digest: str  # of the traces' text, labels and weights
+
+
+@dataclass(frozen=True)
+class Prepared:
+    train: PackedCorpus
+    held_out: PackedCorpus | None
+    overlapping_problems: int
 
 
 def supervised_rows(corpus: Corpus, encoder: Encoder, recipe: Recipe) -> list[EncodedTrace]:
@@ -47,7 +57,9 @@ def supervised_rows(corpus: Corpus, encoder: Encoder, recipe: Recipe) -> list[En
     return rows
 
 
-def pack_corpus(corpus: Corpus, rows: list[EncodedTrace], recipe: Recipe, layout: Layout) -> PackedCorpus:
+def pack_corpus(
+    corpus: Corpus, rows: list[EncodedTrace], recipe: Recipe, layout: Layout, *, keep_traces: bool = False
+) -> PackedCorpus:
     max_tokens = recipe.packing.max_tokens
     problems = [trace.problem for trace in corpus.traces]
     packs = make_packs(rows, problems, layout=layout, max_tokens=max_tokens, seed=recipe.data.seed)
@@ -67,7 +79,16 @@ def pack_corpus(corpus: Corpus, rows: list[EncodedTrace], recipe: Recipe, layout
         "sharing_ratio": row_tokens / packed_tokens if packs else None,
         "counts": dict(corpus.counts + oversized),
     }
-    return PackedCorpus(corpus.traces, packs, summary)
+    kept = range(len(corpus.traces)) if keep_traces or not packs else packs[0].owners[:, 0].tolist()
+    names = [f"{trace.id} ({trace.origin})" for trace in corpus.traces]
+    return PackedCorpus(packs, summary, {at: corpus.traces[at] for at in kept}, names, _digest(corpus))
+
+
+def _digest(corpus: Corpus) -> str:
+    digest = hashlib.sha256()
+    for trace, weight in zip(corpus.traces, corpus.weights, strict=True):
+        digest.update(repr((trace.problem, trace.steps, trace.labels, weight)).encode())
+    return digest.hexdigest()
 
 
 def _classes(corpus: Corpus, row: EncodedTrace) -> list[str]:

@@ -18,16 +18,15 @@ from transformers import (
 from prmtrain.training.report import describe_evaluation
 
 
-def report_progress(trainer: Trainer, sharing_ratio: float, *, show_bar: bool) -> None:
+def report_progress(trainer: Trainer, *, show_bar: bool) -> None:
     transformers.logging.disable_progress_bar()  # the bar of each save would break ours
     trainer.remove_callback(PrinterCallback)
     trainer.remove_callback(ProgressCallback)
-    trainer.add_callback(_Progress(sharing_ratio, show_bar=show_bar))
+    trainer.add_callback(_Progress(show_bar=show_bar))
 
 
 class _Progress(TrainerCallback):
-    def __init__(self, sharing_ratio: float, *, show_bar: bool) -> None:
-        self._status = {"sharing": f"{sharing_ratio:.1f}x"}
+    def __init__(self, *, show_bar: bool) -> None:
         self._show_bar = show_bar
         self._bar: tqdm[Any] | None = None
 
@@ -37,7 +36,6 @@ class _Progress(TrainerCallback):
             total=state.max_steps,
             initial=state.global_step,
             unit="step",
-            postfix=self._status,
             dynamic_ncols=True,
             mininterval=0.1 if sys.stderr.isatty() else 10,
             disable=not (self._show_bar and state.is_world_process_zero),
@@ -50,7 +48,10 @@ class _Progress(TrainerCallback):
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
         logs = given["logs"]
         if "loss" in logs and self._bar is not None:
-            self._bar.set_postfix({**self._status, "loss": f"{logs['loss']:.4f}"}, refresh=False)
+            status = {"loss": f"{logs['loss']:.4f}", "tokens/s": f"{logs['tokens_per_second']:,.0f}"}
+            if "sharing_ratio" in logs:
+                status["sharing"] = f"{logs['sharing_ratio']:.1f}x"
+            self._bar.set_postfix(status, refresh=False)
         if "eval_loss" in logs and state.is_world_process_zero:
             tqdm.write(f"Step {state.global_step}, held out: {describe_evaluation(logs)}", file=sys.stderr)
 

@@ -3,12 +3,13 @@
 import logging
 from typing import Any
 
-from prmtrain.config.recipe import DEFAULT_MAX_LENGTH, Recipe
+from prmtrain.config.recipe import DEFAULT_MAX_LENGTH, BaseModelSection, LoraSection, Recipe
 from prmtrain.config.section import validate
 from prmtrain.config.spec import Head, LabelTokens, PRMSpec, Template
 from prmtrain.encoding.pieces import PieceTokenizer
 from prmtrain.encoding.templates import named_template
 from prmtrain.errors import InputError
+from prmtrain.model import demo
 from prmtrain.model.architecture import available_heads, length_limit
 from prmtrain.model.load import ModelSource
 from prmtrain.types import CLASSES
@@ -16,25 +17,29 @@ from prmtrain.types import CLASSES
 logger = logging.getLogger(__name__)
 
 
-def model_source(recipe: Recipe) -> ModelSource:
-    model = recipe.model
+def model_source(model: BaseModelSection) -> ModelSource:
     if model.name_or_path is None:
         raise InputError("model.name_or_path is required: a model folder or a Hub id.")
     return ModelSource(model.name_or_path, revision=model.revision, trust_remote_code=model.trust_remote_code)
 
 
 def resolve(recipe: Recipe, source: ModelSource) -> tuple[Recipe, PRMSpec]:
-    """The recipe with its open `prm` and `data` keys filled in, and the spec of the model that it trains."""
+    """The recipe with its open keys filled in, and the spec of the model that it trains."""
     spec = _spec(recipe, source)
     prm = {key: getattr(spec, key) for key in ("head", "loss", "label_tokens", "score_neutral_as", "aggregate")}
     prm["template"] = recipe.prm.template or ("plain" if source.spec is None else spec.template)
     data: dict[str, Any] = {
         "neutral": recipe.data.neutral or ("class" if spec.classes == CLASSES else "positive"),
-        "max_length": _max_length(recipe.data.max_length, length_limit(source.config, source.tokenizer)),
+        "max_length": max_length(recipe.data.max_length, source),
     }
     if recipe.data.outcome_only:  # an outcome belongs to the whole solution
         data["prm800k"] = recipe.data.prm800k.model_copy(update={"unrated_tail": "keep"})
-    sections = {"prm": recipe.prm.model_copy(update=prm), "data": recipe.data.model_copy(update=data)}
+    sections = {
+        "model": recipe.model.model_copy(update={"load_in_4bit": True} if spec.base_in_4bit else {}),
+        "lora": _lora(recipe.lora, source),
+        "prm": recipe.prm.model_copy(update=prm),
+        "data": recipe.data.model_copy(update=data),
+    }
     return recipe.model_copy(update=sections), spec
 
 
@@ -64,7 +69,25 @@ def _spec(recipe: Recipe, source: ModelSource) -> PRMSpec:
         values[key] = getattr(prm, key) or getattr(trained, key, default)
     if recipe.data.outcome_only:  # no other step is trained
         values["aggregate"] = prm.aggregate or "last"
-    return validate(PRMSpec, values, "the recipe")
+    return validate(PRMSpec, values | {"base_in_4bit": _in_4bit(recipe, source)}, "the recipe")
+
+
+def _lora(lora: LoraSection, source: ModelSource) -> LoraSection:
+    if source.adapter is None:
+        return lora.model_copy(update={"alpha": lora.alpha or 2.0 * lora.r}) if lora.r else lora
+    if lora.r is not None:
+        logger.warning("%s is an adapter and is trained further as it is; the lora keys do not apply.", source.name)
+    return LoraSection()
+
+
+def _in_4bit(recipe: Recipe, source: ModelSource) -> bool:
+    if recipe.model.load_in_4bit is None:
+        return source.spec is not None and source.spec.base_in_4bit
+    if recipe.model.load_in_4bit and recipe.lora.r is None and source.adapter is None:
+        raise InputError("model.load_in_4bit freezes the weights, so it needs an adapter. Set lora.r.")
+    if recipe.model.load_in_4bit and source.name == demo.NAME:
+        raise InputError(f"{demo.NAME} is drawn at random, so it has no stored weights to load in 4 bits.")
+    return recipe.model.load_in_4bit
 
 
 def _head(requested: Head | None, source: ModelSource) -> Head:
@@ -108,7 +131,8 @@ def _ids(pieces: PieceTokenizer, text: str, name: str) -> list[int]:
     return ids
 
 
-def _max_length(requested: int | None, limit: int | None) -> int:
+def max_length(requested: int | None, source: ModelSource) -> int:
+    limit = length_limit(source.config, source.tokenizer)
     if requested is None:
         return min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
     if limit is not None and requested > limit:

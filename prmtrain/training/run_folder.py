@@ -1,111 +1,96 @@
 """A run's folder. `recipe.yaml` is written first and marks the folder as a run; `metrics.json`, last, as finished."""
 
-import hashlib
 import json
-import re
-from collections.abc import Mapping, Sequence
+import logging
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-
-from prmtrain.config.recipe import Recipe
-from prmtrain.config.spec import PRMSpec
+from prmtrain.config.load import read_yaml, write_yaml
+from prmtrain.config.section import Section, flatten, validate
 from prmtrain.errors import InputError
-from prmtrain.files import open_output, write_json
-from prmtrain.types import Pack
+from prmtrain.files import METRICS_FILE, RECIPE_FILE
+from prmtrain.training import checkpoints
+from prmtrain.training.checkpoints import Checkpoint
+from prmtrain.training.fingerprint import Fingerprint
 
-RECIPE_FILE = "recipe.yaml"
-METRICS_FILE = "metrics.json"
+logger = logging.getLogger(__name__)
+
 METRICS_FORMAT_VERSION = 1
-_SEAL_FILE = "checkpoint.json"
-_SEAL_FORMAT_VERSION = 1
-# These set the order of the packs, or are restored from a checkpoint whatever the recipe says.
-_FIXED_ARGUMENTS = (
-    "seed",
-    "data_seed",
-    "optim",
-    "learning_rate",
-    "lr_scheduler_type",
-    "weight_decay",
-    "adam_beta1",
-    "adam_beta2",
-    "adam_epsilon",
-)
 _RECIPE_HEADING = "# The resolved recipe of this run, written by prmtrain.\n"
+_ADVICE = "Set train.output_dir to a new folder"
+_NOT_THE_EXPERIMENT = ("train.output_dir", "train.resume", "train.push_to_hub", "train.hub_", "data.cache")
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint | None = None
+    finished: dict[str, Any] | None = None  # the metrics, if nothing is left to do
 
 
 def check_free(folder: Path, *, resume: bool) -> None:
-    """Refuse a folder in which training would replace anything but an unfinished run."""
-    advice = "Set train.output_dir to a new folder"
+    """Refuse a folder in which training would replace anything but the run that it resumes."""
     if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. {advice}.")
-    recipe = folder / RECIPE_FILE
+        raise InputError(f"{folder} is a file. {_ADVICE}.")
+    if (folder / METRICS_FILE).exists() and not (resume and _is_run(folder)):
+        raise _finished(folder)
+    taken = [name for name in (RECIPE_FILE, "config.json", "adapter_config.json") if (folder / name).exists()]
+    if taken and not _is_run(folder):
+        raise InputError(f"{folder} holds a {taken[0]} that training would overwrite. {_ADVICE}.")
+    if not resume and checkpoints.sealed_steps(folder):
+        raise InputError(f"{folder} holds checkpoints of an unfinished run. {_ADVICE}, or set train.resume=true.")
+
+
+def begin(folder: Path, recipe: Section, fingerprint: Fingerprint, planned_steps: int) -> Start:
+    """Find where the run starts, and mark the folder as unfinished unless nothing is left to do."""
+    if (checkpoint := checkpoints.newest_whole(folder)) is not None:
+        fingerprint.check(checkpoint)
+    changed = _changed_keys(folder, recipe) if _is_run(folder) else []
     if (folder / METRICS_FILE).exists():
-        raise InputError(f"{folder} holds a finished run, which will not be overwritten. {advice}, or remove it.")
-    is_run = recipe.is_file() and recipe.read_bytes().startswith(_RECIPE_HEADING.encode())
-    if not is_run and (taken := [name for name in (RECIPE_FILE, "config.json") if (folder / name).exists()]):
-        raise InputError(f"{folder} holds a {taken[0]} that training would overwrite. {advice}.")
-    if not resume and _checkpoints(folder):
-        raise InputError(f"{folder} holds checkpoints of an unfinished run. {advice}, or set train.resume=true.")
+        metrics = _read_metrics(folder / METRICS_FILE)
+        if checkpoint is None and changed:
+            raise _finished(folder)
+        if checkpoint is None or planned_steps <= metrics.get("planned_steps", metrics["steps"]):
+            logger.warning("%s is already finished%s.", folder, _despite(changed))
+            return Start(finished=metrics)
+    if checkpoint is not None:
+        note = f", with {' and '.join(changed)} changed" if changed else ""
+        logger.info("Resuming from %s%s.", checkpoint.folder, note)
+    if _is_run(folder):
+        checkpoints.remove_cut_off(folder)
+        for draft in folder.glob(".*.[0-9]*.tmp"):
+            draft.unlink()
+    (folder / METRICS_FILE).unlink(missing_ok=True)
+    write_yaml(folder / RECIPE_FILE, recipe.model_dump(mode="json"), _RECIPE_HEADING)
+    return Start(checkpoint)
 
 
-def save_recipe(folder: Path, recipe: Recipe) -> None:
-    with open_output(folder / RECIPE_FILE) as stream:
-        stream.write(_RECIPE_HEADING)
-        yaml.dump(recipe.model_dump(mode="json"), stream, _Dumper, sort_keys=False, allow_unicode=True)
+def _is_run(folder: Path) -> bool:
+    recipe = folder / RECIPE_FILE
+    return recipe.is_file() and recipe.read_bytes().startswith(_RECIPE_HEADING.encode())
 
 
-class _Dumper(yaml.SafeDumper):
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        """Quote line breaks, so that templates are legible, and anything that could be read back as a number."""
-        quoted = "\n" in text or re.fullmatch(r"[-+.\deE]+", text)
-        return self.represent_scalar("tag:yaml.org,2002:str", text, '"' if quoted else None)
+def _finished(folder: Path) -> InputError:
+    return InputError(f"{folder} holds a finished run, which will not be overwritten. {_ADVICE}, or remove it.")
 
 
-_Dumper.add_representer(str, _Dumper.represent_text)
+def _despite(changed: list[str]) -> str:
+    return f"; the change to {' and '.join(changed)} has no effect" if changed else ""
 
 
-def fingerprint(packs: Sequence[Pack], spec: PRMSpec, arguments: TrainingArguments) -> dict[str, Any]:
-    """What must stay the same for a resumed run to be the run that was stopped."""
-    digest = hashlib.sha256()
-    for pack in packs:
-        for array in (pack.input_ids, pack.subtree_end, pack.marker_index, pack.target_mass):
-            digest.update(array.tobytes())
-    return {
-        "the packs (data, tokenizer, template or packing)": digest.hexdigest(),
-        "the head or its loss": [spec.head, spec.loss, *spec.label_token_ids],
-        "train.packs_per_step": arguments.gradient_accumulation_steps * arguments.world_size,
-        "the number of processes": arguments.world_size,
-        **{f"train.{key}": getattr(arguments, key) for key in _FIXED_ARGUMENTS},
-    }
+def _changed_keys(folder: Path, recipe: Section) -> list[str]:
+    path = folder / RECIPE_FILE
+    stored = validate(type(recipe), read_yaml(path), str(path))  # with the keys that an earlier release lacked
+    old, new = (flatten(each.model_dump(mode="json")) for each in (stored, recipe))
+    return sorted(
+        key for key in {*old, *new} if old.get(key) != new.get(key) and not key.startswith(_NOT_THE_EXPERIMENT)
+    )
 
 
-def checkpoint_to_resume(folder: Path, current: Mapping[str, Any]) -> tuple[int, Path] | None:
-    """The step and folder of the newest whole checkpoint, which must come from the same experiment."""
-    if not (checkpoints := _checkpoints(folder)):
-        return None
-    step, checkpoint = max(checkpoints)
-    seal = json.loads((checkpoint / _SEAL_FILE).read_bytes())
-    if seal["format_version"] > _SEAL_FORMAT_VERSION:
-        raise InputError(f"{checkpoint} was written by a newer prmtrain. Upgrade prmtrain.")
-    if changed := [name for name, value in current.items() if seal["fingerprint"].get(name) != value]:
-        raise InputError(f"cannot resume from {checkpoint}: {' and '.join(changed)} changed.")
-    return step, checkpoint
-
-
-class SealCheckpoints(TrainerCallback):
-    """Writes a checkpoint's last file. One without it was cut off or has no optimiser state, and is passed over."""
-
-    def __init__(self, current: Mapping[str, Any]) -> None:
-        self._seal = {"format_version": _SEAL_FORMAT_VERSION, "fingerprint": dict(current)}
-
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if args.should_save and not args.save_only_model:
-            write_json(Path(str(args.output_dir), f"checkpoint-{state.global_step}", _SEAL_FILE), self._seal)
-
-
-def _checkpoints(folder: Path) -> list[tuple[int, Path]]:
-    folders = (seal.parent for seal in folder.glob(f"checkpoint-*/{_SEAL_FILE}"))
-    return [(int(step), path) for path in folders if (step := path.name.removeprefix("checkpoint-")).isdigit()]
+def _read_metrics(path: Path) -> dict[str, Any]:
+    try:
+        metrics: dict[str, Any] = json.loads(path.read_bytes())
+        int(metrics["steps"])
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged. Remove it, and the run finishes again.") from None
+    return metrics

@@ -1,0 +1,3 @@
+# One process on one device.
+distributed_type: "NO"
+num_processes: 1

@@ -1,0 +1,57 @@
+"""The arguments that `train` and `sft` have in common: a recipe and its overrides."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from prmtrain.config.load import as_override, bundled_recipes, is_override, read_yaml
+from prmtrain.config.recipe import BaseTrainSection, Recipe, SFTRecipe
+from prmtrain.config.section import flatten
+from prmtrain.errors import InputError
+
+RecipeT = TypeVar("RecipeT", Recipe, SFTRecipe)
+
+
+def add_recipe_arguments(parser: ArgumentParser, file: str) -> None:
+    names = ", ".join(bundled_recipes(file))
+    parser.add_argument("recipe", nargs="?", metavar="RECIPE", help=f"a YAML file, or: {names}")
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="section.key=value", help="recipe keys; a later one wins"
+    )
+
+
+def given_recipe(arguments: Namespace, load: Callable[[str | None, Sequence[str]], RecipeT]) -> RecipeT:
+    name: str | None = arguments.recipe
+    overrides: list[str] = arguments.overrides
+    if name is None:
+        raise InputError(f"give a recipe or overrides. To see it work: prmtrain {arguments.command} quickstart")
+    if is_override(name) and not Path(name).is_file():
+        overrides, name = [name, *overrides], None
+    if os.environ.get("WANDB_SWEEP_ID") and (run := os.environ.get("WANDB_RUN_ID")):
+        overrides = _with_agent_parameters(overrides)
+        overrides += _as_agent_trial(load(name, overrides).train, run)
+    return load(name, overrides)
+
+
+def _with_agent_parameters(overrides: list[str]) -> list[str]:
+    """Taken from the agent's file. Its command line spells them as Python does, which loses `null` and groups."""
+    path = Path(os.environ.get("WANDB_SWEEP_PARAM_PATH", ""))
+    stored = read_yaml(path) if path.is_file() else {}
+    given = {key: entry["value"] for key, entry in stored.items() if isinstance(entry, dict)}
+    kept = [text for text in overrides if text.partition("=")[0] not in given]
+    for key, value in given.items():
+        members = {key: value} if "." in key else flatten({key: value})
+        kept += [as_override(member, setting) for member, setting in members.items()]
+    return kept
+
+
+def _as_agent_trial(train: BaseTrainSection, run: str) -> list[str]:
+    """A trial of `wandb agent` reports to W&B, and gets a folder of its own."""
+    named = (train.model_extra or {}).get("report_to") or []
+    trackers = {*([named] if isinstance(named, str) else named), "wandb"} - {"none"}
+    return [
+        as_override("train.report_to", "all" if "all" in trackers else sorted(trackers)),
+        as_override("train.output_dir", str(Path(train.output_dir, run))),
+    ]

@@ -1,0 +1,72 @@
+"""Worked solutions for supervised tuning, as traces: from pairs of texts, or the right ones among labelled rows."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+
+from prmtrain.config.recipe import OnInvalid, PRM800KOptions
+from prmtrain.data.read import describe_counts, read_source, reject
+from prmtrain.data.rows import Row
+from prmtrain.data.sources import Listing, Table
+from prmtrain.errors import InputError, brief
+from prmtrain.types import WRONG, Trace, class_of
+
+_PAIRS = (("problem", "solution"), ("question", "answer"), ("prompt", "completion"))  # MATH, GSM8K, TRL
+
+
+def read_solutions(listing: Listing, counts: Counter[str], on_invalid: OnInvalid) -> list[Trace]:
+    if listing.source.weight != 1:
+        raise InputError(f"{listing.source.path}: supervised tuning takes no source weights.")
+    counts.update(listing.counts)
+    solutions: list[Trace] = []
+    for table in listing.tables:
+        rows, head = table.rows(), []
+        for row in rows:  # the first row that can be parsed decides
+            head.append(row)
+            if isinstance(row.fields, dict):
+                break
+        fields = head[-1].fields if head and isinstance(head[-1].fields, dict) else {}
+        pair = next((pair for pair in _PAIRS if set(pair) <= set(fields) and "steps" not in fields), None)
+        if pair is not None and listing.source.format is None:
+            solutions += _pairs(chain(head, rows), pair, counts, on_invalid)
+        else:
+            peeked = Table(table.name, chain(head, rows).__iter__)
+            solutions += _right_traces(replace(listing, tables=[peeked], counts=Counter()), counts, on_invalid)
+    if not solutions:
+        raise InputError(f"{listing.source.path} gave no right solution ({describe_counts(counts)}).")
+    return solutions
+
+
+def _pairs(rows: Iterator[Row], pair: tuple[str, str], counts: Counter[str], on_invalid: OnInvalid) -> Iterator[Trace]:
+    for row in rows:
+        counts["rows_read"] += 1
+        try:
+            if row.fault is not None or not isinstance(row.fields, dict):
+                raise InputError(row.fault or f"a row must be an object, not {brief(row.fields)}")
+            for key in pair:
+                if not isinstance(text := row.fields.get(key), str) or not text.strip():
+                    raise InputError(f"the field {key!r} must hold text, not {brief(text)}")
+            yield Trace(row.fields[pair[0]], [row.fields[pair[1]]], id=row.default_id, origin=row.origin)
+        except InputError as error:
+            reject(f"{row.origin}: {error}.", on_invalid)
+            counts["invalid_rows_skipped"] += 1
+
+
+def _right_traces(listing: Listing, counts: Counter[str], on_invalid: OnInvalid) -> list[Trace]:
+    try:
+        traces = list(read_source(listing, counts, on_invalid=on_invalid, options=PRM800KOptions()))
+    except InputError as error:
+        if "no known format" not in str(error):
+            raise
+        pairs = ", ".join(" and ".join(map(repr, pair)) for pair in _PAIRS)
+        raise InputError(f"{error} For supervised tuning a row may also have {pairs}.") from None
+    has_outcomes = any(trace.correct is not None for trace in traces)  # then a trace without one is unfinished
+    right = [
+        trace
+        for trace in traces
+        if (trace.correct or not has_outcomes)
+        and all(label is None or class_of(label) != WRONG for label in trace.labels)
+    ]
+    counts["wrong_or_unfinished_traces_dropped"] += len(traces) - len(right)
+    return right

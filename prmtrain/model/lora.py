@@ -1,0 +1,109 @@
+"""LoRA adapters, through peft. A classifier's head is always part of the adapter, and is trained and saved with it."""
+
+import json
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+
+from prmtrain.config.recipe import LoraSection
+from prmtrain.config.spec import PRMSpec
+from prmtrain.errors import InputError, brief, first_line
+from prmtrain.model.heads import head_modules
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+BASE_FOLDER = "base"  # beside an adapter, for a base model that is stored nowhere else
+
+
+def four_bit_options(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """QLoRA's settings, as arguments of `from_pretrained`."""
+    if find_spec("bitsandbytes") is None:
+        raise InputError("4-bit weights need bitsandbytes: pip install bitsandbytes")
+    config = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+    return {"quantization_config": config, "device_map": {"": device}}
+
+
+def add_adapter(
+    model: PreTrainedModel, spec: PRMSpec, settings: LoraSection, *, base: str, revision: str | None, seed: int
+) -> PreTrainedModel:
+    from peft import LoraConfig, get_peft_model
+
+    assert settings.r is not None
+    head = [] if spec.head == "label_token" else list(head_modules(model))
+    targets = list(settings.target_modules)
+    names = [f".{name}" for name, _ in model.named_modules()]
+    for wanted in {*targets, *settings.modules_to_save} - {"all-linear"}:
+        if not any(name.endswith(f".{wanted}") for name in names):  # peft would pass over it
+            raise InputError(f"lora: {type(model).__name__} has no module named {wanted!r}.")
+    config = LoraConfig(
+        task_type="CAUSAL_LM" if spec.head == "label_token" else "TOKEN_CLS",
+        r=settings.r,
+        lora_alpha=cast(int, settings.alpha),
+        lora_dropout=settings.dropout,
+        target_modules="all-linear" if targets == ["all-linear"] else targets,
+        modules_to_save=[*head, *settings.modules_to_save] or None,
+        use_rslora=settings.use_rslora,
+    )
+    torch.manual_seed(seed)
+    try:
+        adapted = get_peft_model(model, config, autocast_adapter_dtype=not is_deepspeed_zero3_enabled())
+    except ValueError as error:
+        raise InputError(f"lora: {first_line(error)}") from error
+    config.base_model_name_or_path, config.revision = base, revision
+    return _with_fp32_copies(adapted)
+
+
+def load_adapter(model: PreTrainedModel, folder: Path, *, trainable: bool) -> PreTrainedModel:
+    from peft import PeftModel, get_peft_model_state_dict
+
+    with safe_open(folder / WEIGHTS_FILE, "pt") as file:
+        stored = set(file.keys())
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of missing weights, which we refuse below
+            adapted = PeftModel.from_pretrained(
+                model,
+                folder,
+                is_trainable=trainable,
+                autocast_adapter_dtype=not is_deepspeed_zero3_enabled(),
+                torch_device="cpu",
+            )
+            if not is_deepspeed_zero3_enabled():
+                _with_fp32_copies(adapted)
+                adapted.load_adapter(folder, "default", trainable, torch_device="cpu")  # again, now without rounding
+    except (KeyError, RuntimeError, ValueError) as error:
+        raise InputError(f"the adapter in {folder} does not fit its base model: {first_line(error)}") from error
+    if odd := sorted(stored ^ set(get_peft_model_state_dict(adapted, save_embedding_layers=False))):
+        raise InputError(f"the adapter in {folder} does not fit its base model: {brief(odd)} are missing or unknown.")
+    return cast(PreTrainedModel, adapted)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        config: dict[str, Any] = json.loads(path.read_bytes())
+        if config["peft_type"] == "LORA" and isinstance(config["base_model_name_or_path"], str):
+            return config
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise InputError(f"{path} does not describe a LoRA adapter and its base model.")
+
+
+def _with_fp32_copies(adapted: nn.Module) -> PreTrainedModel:
+    """peft keeps LoRA's matrices in fp32 but not the head, where bf16 would round small updates away."""
+    if not is_deepspeed_zero3_enabled():  # ZeRO-3 needs one dtype, and keeps fp32 copies of its own
+        for name, module in adapted.named_modules():
+            if ".modules_to_save." in name and isinstance(module, nn.Linear):
+                module.float().register_forward_pre_hook(_cast_input)
+    return cast(PreTrainedModel, adapted.eval())
+
+
+def _cast_input(module: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
+    return (inputs[0].to(cast(Tensor, module.weight).dtype),)

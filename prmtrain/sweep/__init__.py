@@ -1,0 +1,1 @@
+"""Hyperparameter search: each trial is an ordinary `prmtrain train` process."""

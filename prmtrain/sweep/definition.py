@@ -1,0 +1,131 @@
+"""A sweep file, in W&B's format, and the recipe that it varies."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from prmtrain.config.load import SWEEP_FILE, find_recipe, is_override, read_yaml, recipe_values
+from prmtrain.config.recipe import Recipe
+from prmtrain.config.section import Section, dotted_keys, unknown_key, validate
+from prmtrain.errors import InputError, brief, suggest
+from prmtrain.sweep.parameters import Parameter
+from prmtrain.types import EVAL_METRICS
+
+logger = logging.getLogger(__name__)
+
+_METRICS = (*(f"eval_{name}" for name in EVAL_METRICS), "train_loss", "train_runtime", "peak_memory_bytes")
+_SET_BY_THE_SWEEP = ("train.output_dir", "train.resume")
+
+
+class Metric(Section):
+    name: str = "eval/loss"
+    goal: Literal["minimize", "maximize"] = "minimize"
+    target: float | None = None
+
+    @property
+    def key(self) -> str:
+        """Its name in `metrics.json`."""
+        return self.name.replace("/", "_")
+
+    def merit(self, value: float) -> float:
+        return value if self.goal == "maximize" else -value
+
+
+class EarlyTerminate(Section):
+    """An iteration is one evaluation, or one logged loss for a sweep over the training loss."""
+
+    type: Literal["hyperband"]
+    min_iter: PositiveInt | None = None
+    max_iter: PositiveInt | None = None
+    s: PositiveInt | None = None
+    eta: int = Field(default=3, ge=2)
+    strict: bool = False
+
+    @property
+    def first_rung(self) -> int | None:
+        if self.max_iter and self.s and not self.min_iter:
+            return max(self.max_iter // int(self.eta**self.s), 1)
+        return self.min_iter
+
+
+class Sweep(Section):
+    method: Literal["grid", "random", "bayes"]
+    parameters: dict[str, Parameter]
+    metric: Metric = Metric()
+    early_terminate: EarlyTerminate | None = None
+    run_cap: PositiveInt | None = None
+    command: list[str] = Field(default_factory=list)
+    # Only W&B reads these.
+    program: str | None = None
+    name: str | None = None
+    description: str | None = None
+    project: str | None = None
+    entity: str | None = None
+
+    def search(self) -> dict[str, Any]:
+        """All that decides which trials are run, and how they are ranked."""
+        parts = {"method": True, "parameters": True, "metric": {"name", "goal"}, "early_terminate": True}
+        return self.model_dump(mode="json", include=parts, exclude_unset=True)  # type: ignore[arg-type]
+
+
+def load_sweep(name: str) -> Sweep:
+    values = read_yaml(find_recipe(name, SWEEP_FILE))
+    if not isinstance(values.get("parameters"), dict) or not values["parameters"]:
+        raise InputError(f"{name}: `parameters` must map recipe keys to what they are drawn from.")
+    sweep = validate(Sweep, values | {"parameters": dict(_parameters(values["parameters"], "", name))}, name)
+    if sweep.metric.key not in _METRICS:
+        raise InputError(
+            f"{name}: a run does not measure {sweep.metric.name!r}.{suggest(sweep.metric.key, _METRICS)} "
+            f"Choose from {', '.join(_METRICS)}."
+        )
+    if sweep.metric.goal == "minimize" and sweep.metric.key.startswith(("eval_step_auroc", "eval_accuracy")):
+        logger.warning("This sweep looks for the lowest %s. Set metric.goal: maximize.", sweep.metric.name)
+    if sweep.early_terminate is not None and sweep.early_terminate.first_rung is None:
+        raise InputError(f"{name}: early_terminate needs min_iter, or max_iter and s.")
+    for key, parameter in sweep.parameters.items():
+        if sweep.method == "grid" and parameter.grid() is None:
+            raise InputError(f"{name}: a grid cannot cover {key}, which is {parameter.kind}. List its `values`.")
+    return sweep
+
+
+def base_recipe(sweep: Sweep, recipe: str | None, overrides: Sequence[str]) -> dict[str, Any]:
+    """The values that every trial starts from. A wrong key is an error here; a wrong value only fails its trial."""
+    words = sweep.command[sweep.command.index("train") + 1 :] if "train" in sweep.command else []
+    words = [word for word in words if not word.startswith("${")]
+    named = next((word for word in words if not is_override(word)), None)
+    if recipe is None and not words and not overrides:
+        raise InputError("the sweep has no base recipe. Give --recipe, or a `command` with `train RECIPE` in it.")
+    values = recipe_values(recipe or named, [*filter(is_override, words), *overrides])
+    checked, known = validate(Recipe, values, recipe or named or "the settings"), list(dotted_keys(Recipe))
+    passed_on = [*(checked.train.model_extra or ())]
+    for key in sweep.parameters:
+        if key in _SET_BY_THE_SWEEP:
+            raise InputError(f"{key} cannot be swept, since the sweep sets it for each trial.")
+        if key.startswith("train.") and key not in known:
+            passed_on.append(key.split(".")[1])
+        elif key not in known or "." not in key:
+            raise InputError(f"the sweep's parameters are recipe keys: {unknown_key(key, known)}")
+    if passed_on:
+        from prmtrain.training.arguments import check_extra_keys
+
+        check_extra_keys(passed_on)
+    sweeps_eval = any(key.startswith("data.eval") for key in sweep.parameters)
+    if sweep.metric.key.startswith("eval_") and not checked.data.evaluates and not sweeps_eval:
+        raise InputError(
+            f"the sweep ranks by {sweep.metric.name}, so the recipe needs data.eval or data.eval_fraction."
+        )
+    return values
+
+
+def _parameters(values: dict[Any, Any], prefix: str, origin: str) -> Iterator[tuple[str, Parameter]]:
+    """W&B nests a group's members under its own `parameters`."""
+    for name, entry in values.items():
+        key = f"{prefix}{name}"
+        if not isinstance(entry, dict):
+            raise InputError(f"{origin}: {key} is {brief(entry)}. Write `value: ...`, `values: [...]`, or min and max.")
+        if list(entry) == ["parameters"] and isinstance(entry["parameters"], dict):
+            yield from _parameters(entry["parameters"], f"{key}.", origin)
+        else:
+            yield key, validate(Parameter, entry, f"{origin}, {key}")

@@ -1,0 +1,112 @@
+"""A parameter of a W&B sweep. Every distribution but a plain list is a function of one number from 0 to 1."""
+
+import math
+from bisect import bisect_right
+from itertools import accumulate
+from statistics import NormalDist
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from prmtrain.config.section import Section
+
+Distribution = Literal[
+    "constant",
+    "categorical",
+    "categorical_w_probabilities",
+    "int_uniform",
+    "uniform",
+    "q_uniform",
+    "log_uniform",
+    "q_log_uniform",
+    "inv_log_uniform",
+    "log_uniform_values",
+    "q_log_uniform_values",
+    "inv_log_uniform_values",
+    "normal",
+    "q_normal",
+    "log_normal",
+    "q_log_normal",
+]
+_LARGEST_EXPONENT = 700
+
+
+class Parameter(Section):
+    distribution: Distribution | None = None
+    value: Any = None
+    values: list[Any] | None = Field(default=None, min_length=1)
+    probabilities: list[NonNegativeFloat] | None = None
+    min: int | float | None = None
+    max: int | float | None = None
+    q: PositiveInt | PositiveFloat = 1
+    mu: float = 0.0
+    sigma: PositiveFloat = 1.0
+
+    @property
+    def kind(self) -> str:
+        if self.distribution is not None:
+            return self.distribution.removesuffix("_w_probabilities")
+        if "value" in self.model_fields_set:
+            return "constant"
+        if self.values is not None:
+            return "categorical"
+        return "int_uniform" if isinstance(self.min, int) and isinstance(self.max, int) else "uniform"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        kind, given = self.kind, self.model_fields_set - {"distribution"}
+        needed = {"constant": {"value"}, "categorical": {"values"}}.get(
+            kind, set() if "normal" in kind else {"min", "max"}
+        )
+        optional = {"probabilities"} if kind == "categorical" else {"mu", "sigma"} if "normal" in kind else set()
+        if missing := {key for key in needed if key not in given or (key != "value" and getattr(self, key) is None)}:
+            raise ValueError(f"a {kind} parameter needs {' and '.join(sorted(missing))}.")
+        if unused := given - needed - optional - ({"q"} if kind.startswith("q_") else set()):
+            raise ValueError(f"a {kind} parameter takes no {' or '.join(sorted(unused))}.")
+        weights = self.probabilities
+        if weights is not None and (len(weights) != len(self.values or ()) or not math.isclose(sum(weights), 1)):
+            raise ValueError("probabilities needs one number for each value, adding up to 1.")
+        if self.min is not None and self.max is not None:
+            if self.min > self.max:
+                raise ValueError("min is above max.")
+            if kind == "int_uniform" and (self.min % 1 or self.max % 1):
+                raise ValueError("int_uniform needs whole numbers for min and max.")
+            if kind.endswith("_values") and self.min <= 0:
+                raise ValueError(f"{kind} needs a min above 0.")
+            if kind.endswith("log_uniform") and (
+                0 < self.min < self.max < 1 or max(-self.min, self.max) > _LARGEST_EXPONENT
+            ):
+                raise ValueError(f"{kind} reads min and max as natural logarithms. For the values, use {kind}_values.")
+        return self
+
+    @property
+    def choices(self) -> list[Any] | None:
+        """The values, if they have no order and are equally likely."""
+        return [self.value] if self.kind == "constant" else None if self.probabilities else self.values
+
+    def grid(self) -> list[Any] | None:
+        if self.kind not in ("int_uniform", "q_uniform"):
+            return self.choices or self.values
+        assert self.min is not None and self.max is not None
+        steps = range(math.floor((self.max - self.min) / self.q + 1e-9) + 1)
+        return [_tidy(self.min + step * self.q, whole=self.min % 1 == self.q % 1 == 0) for step in steps]
+
+    def at(self, share: float) -> Any:
+        """The value below which this share of the distribution lies."""
+        share = min(max(share, 1e-9), 1 - 1e-9)
+        if self.values is not None and self.probabilities is not None:
+            return self.values[bisect_right([*accumulate(self.probabilities)][:-1], share)]
+        kind, low, high = self.kind, self.min or 0, self.max or 0
+        if kind == "int_uniform":
+            return int(low) + math.floor(share * (high - low + 1))
+        if kind.endswith("_values"):
+            low, high = math.log(low), math.log(high)
+        elif kind == "inv_log_uniform":
+            low, high = -high, -low
+        value = NormalDist(self.mu, self.sigma).inv_cdf(share) if "normal" in kind else low + share * (high - low)
+        value = math.exp(value) if "log" in kind else value
+        return _tidy(round(value / self.q) * self.q, whole=self.q % 1 == 0) if kind.startswith("q_") else value
+
+
+def _tidy(value: float, *, whole: bool) -> float:
+    return round(value) if whole else float(f"{value:.12g}")

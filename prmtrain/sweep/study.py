@@ -1,0 +1,69 @@
+"""`sweep.json`: the whole state of a sweep, rewritten atomically at every change.
+
+It is our own format and not one of Optuna's databases, whose schema changes between releases.
+"""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from prmtrain.config.section import flatten
+from prmtrain.errors import InputError
+from prmtrain.files import write_json
+
+STUDY_FILE = "sweep.json"
+STUDY_FORMAT_VERSION = 1
+
+
+@dataclass
+class Trial:
+    number: int
+    parameters: dict[str, Any]  # by recipe key
+    draws: dict[str, float]  # the same as the sampler sees them: a place in a list, or a number from 0 to 1
+    state: Literal["running", "complete", "pruned", "failed"] = "running"
+    value: float | None = None
+    history: list[float] = field(default_factory=list)
+    error: str | None = None
+    killed: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"trial-{self.number}"
+
+
+@dataclass
+class Study:
+    folder: Path
+    definition: dict[str, Any]
+    trials: list[Trial]
+
+    @classmethod
+    def open(cls, folder: Path, definition: dict[str, Any]) -> Self:
+        """The study in the folder, which must have the same definition; or a new one."""
+        path, definition = folder / STUDY_FILE, json.loads(json.dumps(definition))
+        if not path.exists():
+            if taken := [other.name for other in folder.iterdir() if not other.name.startswith(".")]:
+                raise InputError(f"{folder} holds {taken[0]} and no sweep. Give an empty or a new --output-dir.")
+            return cls(folder, definition, [])
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["format_version"] > STUDY_FORMAT_VERSION:
+                raise InputError(f"{path} was written by a newer prmtrain. Upgrade prmtrain.")
+            old, trials = _keys(stored["definition"]), [Trial(**trial) for trial in stored["trials"]]
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{path} is damaged.") from None
+        new = _keys(definition)
+        if changed := sorted(key for key in {*old, *new} if old.get(key) != new.get(key)):
+            raise InputError(f"{folder} holds another sweep: {' and '.join(changed)} changed. Give a new --output-dir.")
+        return cls(folder, definition, trials)
+
+    def save(self) -> None:
+        contents = {"definition": self.definition, "trials": [asdict(trial) for trial in self.trials]}
+        write_json(self.folder / STUDY_FILE, {"format_version": STUDY_FORMAT_VERSION, **contents})
+
+
+def _keys(definition: dict[str, Any]) -> dict[str, Any]:
+    return flatten(definition["search"]) | flatten(definition["recipe"]) | {"--seed": definition["seed"]}

@@ -1,0 +1,90 @@
+"""What differs between DDP, DeepSpeed and FSDP, and what each needs in order to do as the recipe says."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from accelerate import DistributedType
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, TrainingArguments
+
+from prmtrain.errors import InputError
+
+
+def launched_with(name: str) -> bool:
+    return os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true"
+
+
+def start_deepspeed(device: torch.device) -> None:
+    if find_spec("deepspeed") is None:
+        raise InputError("DeepSpeed is not installed: pip install deepspeed")
+    if "LOCAL_RANK" not in os.environ:
+        raise InputError("DeepSpeed needs a launcher: accelerate launch --config_file configs/zero2.yaml -m prmtrain")
+    if device.type == "cpu":
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled first; gloo will do
+        deepspeed.init_distributed("gloo")
+
+
+def adjust(arguments: TrainingArguments) -> None:
+    """Call between building the arguments and loading the model."""
+    # Neither is anything that a user could act on, and both would repeat at every step.
+    warnings.filterwarnings(
+        "ignore", r"`torch\.distributed\.\w+` is deprecated|FSDP2-wrapped module .* returned a view"
+    )
+    if (plugin := arguments.deepspeed_plugin) is not None:
+        logging.getLogger("accelerate.accelerator").addFilter(_is_news)
+        config = plugin.deepspeed_config
+        config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True  # else no model is saved
+        if not arguments.optim.startswith("adamw_torch"):  # offloading would silently put Adam in its place
+            config["zero_force_ds_cpu_optimizer"] = False
+        config.setdefault("gradient_clipping", "auto")  # else train.max_grad_norm is not applied
+    elif _uses_fsdp(arguments):
+        # Between passes FSDP would otherwise hold every gradient whole.
+        settings: Any = arguments.accelerator_config
+        settings.gradient_accumulation_kwargs = {
+            "sync_each_batch": True,
+            **(settings.gradient_accumulation_kwargs or {}),
+        }
+        if arguments.distributed_state.distributed_type == DistributedType.MULTI_CPU:
+            # accelerate shards only what it takes for GPUs, and silently runs DDP otherwise.
+            arguments.distributed_state.distributed_type = DistributedType.MULTI_GPU
+
+
+def strategy(arguments: TrainingArguments) -> str:
+    if arguments.deepspeed_plugin is not None:
+        return f"zero{arguments.deepspeed_plugin.zero_stage}"
+    if _uses_fsdp(arguments):
+        return "fsdp"
+    return "ddp" if arguments.world_size > 1 else "single"
+
+
+def shards_weights(arguments: TrainingArguments) -> bool:
+    return strategy(arguments) in ("zero3", "fsdp")
+
+
+def may_skip_weights(config: PreTrainedConfig) -> bool:
+    """Whether a pass can leave weights unused, which DDP must then search for at some cost."""
+    return config.get_text_config() is not config or any("expert" in key for key in config.to_dict())
+
+
+def local_weights(model: nn.Module) -> Iterator[Tensor]:
+    """The part of each trained weight that this rank holds."""
+    for weight in model.parameters():
+        if weight.requires_grad:
+            part: Any = getattr(weight, "ds_tensor", weight)
+            yield part.to_local() if hasattr(part, "to_local") else part
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return "Gradient accumulation steps mismatch" not in record.getMessage()  # Trainer always makes them differ
+
+
+def _uses_fsdp(arguments: TrainingArguments) -> bool:
+    return launched_with("fsdp") or bool(arguments.fsdp)

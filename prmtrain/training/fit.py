@@ -1,0 +1,186 @@
+"""Running a trainer in its folder, from wherever an earlier process left off to the saved model and its metrics."""
+
+import logging
+import math
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+import torch
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+import prmtrain
+from prmtrain import ranks
+from prmtrain.config.section import Section, flatten
+from prmtrain.errors import InputError, first_line
+from prmtrain.files import METRICS_FILE, locked, write_json
+from prmtrain.training import backend, hub, run_folder, tracking
+from prmtrain.training.checkpoints import Checkpoint
+from prmtrain.training.fingerprint import Fingerprint
+from prmtrain.training.progress import report_progress
+from prmtrain.training.resumable import ResumableTrainer, Stopped
+
+logger = logging.getLogger(__name__)
+
+TrainerT = TypeVar("TrainerT", bound=ResumableTrainer)
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """Both are called on every rank."""
+
+    on_begin: Callable[[], None] = lambda: None  # the model is wrapped, and no step is taken yet
+    on_end: Callable[[], None] = lambda: None  # the final model is evaluated, and the trackers are still open
+
+
+def build(make: Callable[[], TrainerT]) -> TrainerT:
+    try:
+        return make()
+    except (ImportError, RuntimeError, ValueError, OSError) as error:  # such as a tracker that is not installed
+        raise InputError(f"cannot start training: {first_line(error)}") from error
+
+
+def fit(
+    trainer: ResumableTrainer, recipe: Section, fingerprint: Fingerprint, data: dict[str, Any], hooks: Hooks
+) -> dict[str, Any] | None:
+    """The metrics, which include `data`; None if the run was stopped first."""
+    args, folder = trainer.args, trainer.folder
+    args.recipe = flatten(recipe.model_dump(mode="json"))
+    with ExitStack() as stack:
+
+        def begin() -> run_folder.Start:
+            stack.enter_context(locked(folder, f"another run is writing to {folder}."))
+            run_folder.check_free(folder, resume=args.recipe["train.resume"])
+            return run_folder.begin(folder, recipe, fingerprint, trainer.planned_steps)
+
+        start = ranks.on_main(begin)
+        if (metrics := start.finished) is None:
+            earlier = start.checkpoint.seal.get("wandb_run") if start.checkpoint else None
+            trainer.seal = fingerprint.stored() | {"wandb_run": stack.enter_context(tracking.wandb_run(args, earlier))}
+            stack.enter_context(_stopping_on_sigterm(trainer))
+            if (outcome := _train(trainer, start.checkpoint, hooks)) is None:
+                return None
+            trainer.save_model()
+            metrics = {"format_version": run_folder.METRICS_FORMAT_VERSION, **data, **outcome, **_environment(trainer)}
+            tracking.summarise(metrics, args)
+            if args.should_save:
+                write_json(folder / METRICS_FILE, metrics)
+    if args.push_to_hub and ranks.index() == 0:
+        hub.push(folder, str(trainer.hub_model_id), args.hub_revision, args.recipe, metrics)
+    return metrics
+
+
+def _train(trainer: ResumableTrainer, checkpoint: Checkpoint | None, hooks: Hooks) -> dict[str, Any] | None:
+    args, began = trainer.args, time.perf_counter()
+    if checkpoint is not None:
+        if not all(ranks.gather(checkpoint.folder.is_dir())):
+            raise InputError(f"not every node sees {checkpoint.folder}. Put train.output_dir on a shared disk.")
+        trainer.saved_step, args.eval_on_start = checkpoint.step, False
+    resumed_step = trainer.saved_step
+    for name in ("logging_steps", "eval_steps", "save_steps"):  # else Trainer takes a fraction for a change on resuming
+        if 0 < (share := getattr(args, name) or 0) < 1:
+            setattr(args, name, max(math.ceil(share * trainer.planned_steps), 1))
+    report_progress(trainer, show_bar=not args.recipe.get("train.disable_tqdm"))
+    trainer.add_callback(tracking.WriteLog)
+    ends = _Ends(trainer, hooks)
+    trainer.callback_handler.callbacks.insert(0, ends)
+    place = args.device.type if args.world_size == 1 else f"{args.world_size} processes ({backend.strategy(args)})"
+    logger.info("Training for %d steps on %s in %s.", trainer.planned_steps, place, _precision(trainer))
+    try:
+        loss = trainer.train(resume_from_checkpoint=str(checkpoint.folder) if checkpoint else None).training_loss
+    except Stopped:
+        trainer.callback_handler.callbacks.remove(ends)
+        trainer.callback_handler.on_train_end(args, trainer.state, trainer.control)
+        step = trainer.state.global_step
+        logger.warning("Stopped after step %d%s. train.resume=true continues.", step, ", and saved" if step else "")
+        return None
+    except (ImportError, ValueError) as error:
+        if trainer.has_started or isinstance(error, InputError):
+            raise
+        raise InputError(f"cannot start training: {first_line(error)}") from error  # the optimiser or schedule
+    state = trainer.state
+    return {
+        "steps": state.global_step,
+        "planned_steps": trainer.planned_steps,
+        "best_step": state.best_global_step,
+        "resumed_from_step": resumed_step,
+        "train_runtime": ends.last_step_at - began,
+        "train_loss": loss if state.global_step > resumed_step else None,
+        **trainer.eval_metrics,
+    }
+
+
+class _Ends(TrainerCallback):
+    """First among the callbacks, so that the final evaluation comes before the trackers close."""
+
+    def __init__(self, trainer: ResumableTrainer, hooks: Hooks) -> None:
+        self._trainer, self._hooks = trainer, hooks
+        self._evaluated_step: int | None = None
+        self.last_step_at = 0.0
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        state.compute_steps(args, state.max_steps)  # the recipe's intervals, not the checkpoint's
+        self._hooks.on_begin()
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._evaluated_step = state.global_step
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.last_step_at = time.perf_counter()
+        self._trainer.check_weights()
+        step = state.global_step
+        if args.load_best_model_at_end and state.best_model_checkpoint is not None:
+            step = state.best_global_step or step
+            logger.info("Keeping the model of step %d, the best by %s.", step, args.metric_for_best_model)
+        elif args.load_best_model_at_end and state.best_global_step:
+            logger.warning("The checkpoint of the best step, %d, is gone. Keeping the last.", state.best_global_step)
+        if self._trainer.eval_dataset is not None and self._evaluated_step != step:
+            self._trainer.evaluate()
+        self._hooks.on_end()
+
+
+@contextmanager
+def _stopping_on_sigterm(trainer: ResumableTrainer) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda *_: setattr(trainer, "stop_requested", True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _precision(trainer: ResumableTrainer) -> str:
+    model: Any = trainer.model
+    mixed = {"bf16": "bfloat16", "fp16": "float16"}.get(trainer.args.mixed_precision)
+    return mixed or str(model.dtype).removeprefix("torch.")
+
+
+def _environment(trainer: ResumableTrainer) -> dict[str, Any]:
+    args = trainer.args
+    libraries = {name: version(name) for name in ("torch", "transformers", "accelerate", "tokenizers")}
+    return {
+        "world_size": args.world_size,
+        "strategy": backend.strategy(args),
+        "device": args.device.type,
+        "precision": _precision(trainer),
+        "peak_memory_bytes": _peak_memory(args.device),
+        "versions": {"prmtrain": prmtrain.__version__, **libraries},
+    }
+
+
+def _peak_memory(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,97 @@
+"""What trackers get beyond Trainer's logs. The recipe reaches them all through `RunArguments.to_dict`."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.integrations.integration_utils import (
+    MLflowCallback,
+    TensorBoardCallback,
+    TrackioCallback,
+    WandbCallback,
+)
+
+from prmtrain import ranks
+from prmtrain.errors import InputError, first_line
+from prmtrain.files import LOG_FILE, open_output, write_row
+
+LOG_FORMAT_VERSION = 1
+_TABLE = "scored_examples"
+
+
+@contextmanager
+def wandb_run(arguments: TrainingArguments, earlier: str | None) -> Iterator[str | None]:
+    """The id of the W&B run, if one is asked for. A resumed run goes on in its `earlier` one."""
+    if "wandb" not in (arguments.report_to or ()):
+        yield None
+        return
+    import wandb
+
+    def start() -> str:
+        resumed: dict[str, Any] = {"id": earlier, "resume": "allow"} if earlier else {}
+        project = os.environ.get("WANDB_PROJECT", arguments.project)
+        try:
+            return str(wandb.init(project=project, name=arguments.run_name, **resumed).id)
+        except wandb.Error as error:
+            raise InputError(f"cannot start W&B: {first_line(error)} WANDB_MODE=offline needs no account.") from error
+
+    name = ranks.on_main(start)
+    code = 1
+    try:
+        yield name
+        code = 0
+    finally:
+        wandb.finish(exit_code=code)
+
+
+def summarise(metrics: dict[str, Any], arguments: TrainingArguments) -> None:
+    """So that a W&B sweep can rank by any number in `metrics.json`, under either spelling."""
+    if "wandb" in (arguments.report_to or ()) and ranks.index() == 0:
+        import wandb
+
+        assert wandb.run is not None
+        wandb.run.summary.update({name: value for name, value in metrics.items() if isinstance(value, int | float)})
+
+
+def log_table(trainer: Trainer, rows: Sequence[dict[str, Any]]) -> None:
+    if ranks.index() != 0:
+        return
+    columns, data, step = list(rows[0]), [list(row.values()) for row in rows], trainer.state.global_step
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, WandbCallback):
+            import wandb
+
+            wandb.log({_TABLE: wandb.Table(columns=[*columns], data=data), "train/global_step": step})
+        elif isinstance(callback, TrackioCallback):
+            import trackio
+
+            trackio.log({_TABLE: trackio.Table(columns=columns, data=data), "train/global_step": step})
+        elif isinstance(callback, MLflowCallback):
+            import mlflow
+
+            mlflow.log_dict({"columns": columns, "data": data}, f"{_TABLE}.json")
+        elif isinstance(callback, TensorBoardCallback) and callback.tb_writer is not None:
+            lines = [columns, ["---"] * len(columns), *data]
+            callback.tb_writer.add_text(_TABLE, "\n".join(" | ".join(map(_cell, line)) for line in lines), step)
+
+
+def _cell(value: Any) -> str:
+    return " ".join(str(value).split()).replace("|", r"\|").replace("<", "&lt;")
+
+
+class WriteLog(TrainerCallback):
+    """Every log entry as a line in the run's folder. On resuming, the lines after the checkpoint go."""
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if state.is_world_process_zero:
+            with open_output(Path(str(args.output_dir), LOG_FILE)) as stream:
+                for entry in state.log_history:
+                    write_row(stream, {**entry, "format_version": LOG_FORMAT_VERSION})
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if state.is_world_process_zero:
+            with Path(str(args.output_dir), LOG_FILE).open("a", encoding="utf-8") as stream:
+                write_row(stream, {**state.log_history[-1], "format_version": LOG_FORMAT_VERSION})
