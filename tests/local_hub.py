@@ -1,7 +1,9 @@
-"""A server on the loopback address that answers the part of the Hub's protocol that downloads use."""
+"""A server on the loopback address that answers the part of the Hub's protocol that prmtrain uses."""
 
+import base64
 import hashlib
 import json
+import os
 import re
 import threading
 from contextlib import contextmanager
@@ -23,6 +25,12 @@ def serve(repositories):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def environment(address, home):
+    """For a process whose only Hub is this server, and whose cache is its own."""
+    own = {"HF_ENDPOINT": address, "HF_HOME": str(home / "cache"), "HF_HUB_DISABLE_XET": "1", "NO_PROXY": "127.0.0.1"}
+    return {key: value for key, value in os.environ.items() if not key.startswith("HF_")} | own
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -48,6 +56,29 @@ class _Handler(BaseHTTPRequestHandler):
         return self.reply(json.dumps([_entry(root, path) for path in paths]).encode())
 
     do_HEAD = do_GET
+
+    def do_POST(self):
+        body, path = self.rfile.read(int(self.headers["Content-Length"])), urlsplit(self.path).path
+        if path == "/api/validate-yaml":
+            return self.reply(b"{}")
+        if path == "/api/repos/create":
+            name = "{organization}/{name}".format(**json.loads(body))
+            if name not in self.repositories:
+                return self.reply(b"", error="RepoNotFound")
+            return self.reply(json.dumps({"url": f"http://{self.headers['Host']}/{name}"}).encode())
+        match = _API.fullmatch(path)
+        if match["call"] == "preupload":
+            files = [
+                {"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in json.loads(body)["files"]
+            ]
+            return self.reply(json.dumps({"files": files}).encode())
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                target = self.repositories[match["repo"]] / line["value"]["path"]
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(base64.b64decode(line["value"]["content"]))
+        url = f"http://{self.headers['Host']}/{match['repo']}/commit/{COMMIT}"
+        return self.reply(json.dumps({"commitUrl": url, "commitOid": COMMIT}).encode())
 
     def reply(self, body, error=None):
         self.send_response(404 if error else 200)

@@ -1,12 +1,13 @@
 """Hub ids, through the real `datasets` and `huggingface_hub` clients and a local server."""
 
-import os
 import subprocess
 import sys
 
 import local_hub
 import pytest
 import tiny
+from huggingface_hub import ModelCard
+from runs import SOLUTION
 from test_prm800k import PHASE_2, raw, step
 from test_sources import ROWS, write_parquet
 
@@ -26,8 +27,7 @@ def prmtrain(tmp_path_factory, trained):
     (root / "table/README.md").write_text(f"---\nconfigs:\n- config_name: default\n  data_files:\n{splits}---\n")
 
     with local_hub.serve({"local/raw": root / "raw", "local/table": root / "table", "local/prm": trained()}) as address:
-        environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-        environment |= {"HF_ENDPOINT": address, "HF_HOME": str(root / "cache"), "NO_PROXY": "127.0.0.1"}
+        environment = local_hub.environment(address, root)
         yield lambda *arguments: subprocess.run(
             [sys.executable, "-m", "prmtrain", *arguments], cwd=root, env=environment, capture_output=True, text=True
         )
@@ -60,3 +60,36 @@ def test_mistakes(prmtrain, arguments, message):
     assert (result.returncode, result.stdout) == (2, "")
     assert message in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_an_adapter_is_pushed_with_a_card_and_scores_from_the_hub(base_model, rows_file, tmp_path):
+    run, repository = tmp_path / "run", tmp_path / "repository"
+    run.mkdir()
+    (run / "notes.txt").write_text("private")
+    rows = tiny.write_jsonl(tmp_path / "one.jsonl", [{"problem": SOLUTION[0], "steps": SOLUTION[1]}])
+    train = ["train", "model.name_or_path=local/base", f"data.train={rows_file}", "data.eval_fraction=0.25", "lora.r=2"]
+    train += [f"train.output_dir={run}", "train.learning_rate=0.01", "train.resume=true"]
+    script = f"""
+import pathlib
+from prmtrain.cli import main
+assert main({train!r}) == 0 and not pathlib.Path({str(repository)!r}).exists()
+assert main({[*train, "train.push_to_hub=true", "train.hub_model_id=local/refused"]!r}) == 2
+assert main({[*train, "train.push_to_hub=true", "train.hub_model_id=local/mine"]!r}) == 0
+for name, model in [("hub", "local/mine"), ("disk", {str(run)!r})]:
+    assert main(["score", {str(rows)!r}, "--model", model, "--output", name]) == 0
+"""
+    with local_hub.serve({"local/base": base_model("llama"), "local/mine": repository}) as address:
+        environment = local_hub.environment(address, tmp_path)
+        result = subprocess.run(
+            [sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "hub").read_text() == (tmp_path / "disk").read_text()
+    names = {path.name for path in repository.iterdir()}
+    assert names == {path.name for path in run.iterdir()} - {"notes.txt", "log.jsonl", "checkpoint-1"}
+    card = ModelCard.load(repository / "README.md")
+    assert (card.data.base_model, card.data.library_name, card.data.datasets) == ("local/base", "peft", None)
+    assert 'PRM.from_pretrained("local/mine")' in card.text
+    assert "eval_step_auroc" in card.text
+    assert str(tmp_path.parent) not in str(card)
+    assert local_hub.COMMIT in (repository / "adapter_config.json").read_text()

@@ -1,7 +1,6 @@
 from collections import Counter
 
 import numpy as np
-import pytest
 from forests import encoded, forests
 from hypothesis import given
 from hypothesis import strategies as st

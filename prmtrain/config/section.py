@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 
 from prmtrain.errors import InputError, brief
 
-_ABBREVIATIONS = {"lr": "learning_rate", "epochs": "num_train_epochs", "batch_size": "packs_per_step"}
+_ABBREVIATIONS = {"rank": "r", "lr": "learning_rate", "epochs": "num_train_epochs", "batch_size": "packs_per_step"}
 _EXPECTED = {"model_type": "Input should be a mapping of keys", "string_type": "Input should be text; put it in quotes"}
 
 

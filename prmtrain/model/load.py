@@ -97,7 +97,8 @@ class ModelSource:
         """A name and a revision by which the same weights are found from any working directory, and later."""
         if self._folder.is_dir():
             return str(self._folder.resolve()), None
-        return self.name, getattr(self.config, "_commit_hash", None) or self._revision
+        cached = self._file("config.json") or self._file(lora.CONFIG_FILE)  # in a folder named after its commit
+        return self.name, cached.parent.name if cached else self._revision
 
     def model(
         self,
@@ -116,7 +117,10 @@ class ModelSource:
         """
         options: dict[str, Any] = {"dtype": dtype, "attn_implementation": attn_implementation}
         if spec is not None and spec.base_in_4bit:
-            options |= lora.four_bit_options(dtype, device or torch.device("cpu"))
+            with self._loading("model"), torch.device("meta"):
+                remote = self._options["trust_remote_code"]
+                outline = _auto_class(spec).from_config(copy.deepcopy(self.config), trust_remote_code=remote)
+            options |= lora.four_bit_options(outline, dtype, device or torch.device("cpu"))
         if self._base is None:
             return self._whole_model(spec, dropout, seed, options)
         if (weights := self._file(lora.WEIGHTS_FILE)) is None:
@@ -128,9 +132,7 @@ class ModelSource:
     def _whole_model(
         self, spec: PRMSpec | None, dropout: bool, seed: int, options: dict[str, Any], *, quiet: bool = False
     ) -> PreTrainedModel:
-        config = _config_for(self.config, spec, dropout)
-        classifies = spec is not None and spec.head != "label_token"
-        auto: Any = AutoModelForTokenClassification if classifies else AutoModelForCausalLM
+        config, auto = _config_for(self.config, spec, dropout), _auto_class(spec)
         with self._loading("weights"), _without_load_report():
             if self.name == demo.NAME:
                 unset_hf_deepspeed_config()  # drawn in shards, the weights would depend on the number of ranks
@@ -145,7 +147,7 @@ class ModelSource:
                 **self._options,
             )
         faulty = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
-        if self.spec is None and classifies:
+        if self.spec is None and auto is AutoModelForTokenClassification:
             if not quiet:
                 logger.info(
                     "Drawing a new head." if faulty else "Keeping the model's own token classifier as the head."
@@ -158,6 +160,7 @@ class ModelSource:
                 f"{self.name} does not fit {f'a {spec.head} head on ' if spec else ''}{type(model).__name__}: "
                 f"the weights {brief(faulty)} are missing or have another shape."
             )
+        lora.keep_trainable_layout(model)
         return cast(PreTrainedModel, model)
 
     @cached_property
@@ -199,6 +202,10 @@ class ModelSource:
         except (OSError, ValueError, ImportError, SafetensorError) as error:
             where = "" if self._folder.is_dir() else " from the Hub (no local folder has that name)"
             raise InputError(f"cannot load the {part} of {self.name}{where}: {first_line(error)}") from error
+
+
+def _auto_class(spec: PRMSpec | None) -> Any:
+    return AutoModelForCausalLM if spec is None or spec.head == "label_token" else AutoModelForTokenClassification
 
 
 @torch.no_grad()

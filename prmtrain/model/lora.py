@@ -22,14 +22,25 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 BASE_FOLDER = "base"  # beside an adapter, for a base model that is stored nowhere else
 
 
-def four_bit_options(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    """QLoRA's settings, as arguments of `from_pretrained`."""
+def four_bit_options(outline: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """QLoRA's settings, as arguments of `from_pretrained`, for a model like `outline`. Its head is not quantised."""
     if find_spec("bitsandbytes") is None:
         raise InputError("4-bit weights need bitsandbytes: pip install bitsandbytes")
     config = BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=list(head_modules(outline)),
     )
     return {"quantization_config": config, "device_map": {"": device}}
+
+
+def keep_trainable_layout(model: PreTrainedModel) -> None:
+    """On some CPUs bitsandbytes would repack the weights at the first evaluation, for a kernel with no gradient."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
 
 
 def add_adapter(

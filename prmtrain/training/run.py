@@ -99,8 +99,9 @@ def _load(
         "seed": arguments.seed,
     }
     model = source.model(spec, **options, device=arguments.device, trainable=True)
-    drawn, (base, revision) = None, source.address
+    drawn = None
     if recipe.lora.r is not None:
+        base, revision = source.address
         if source.name == demo.NAME:
             drawn, base = (
                 source.model(spec, **options),

@@ -1,0 +1,30 @@
+# Pisano and Navigli's regression PRM on PRM800K and planning steps.
+# A setting marked "ours" is not given by the sources that we could read, and is not tuned.
+model:
+  name_or_path: meta-llama/Llama-3.1-8B-Instruct
+
+prm:
+  head: scalar
+  template: babelscape  # numbered steps, each followed by ки
+  loss: squared_error  # ours: the checkpoints are called regression models
+
+data:
+  train:
+    - tasksource/PRM800K  # OpenAI's raw files, with no need for Git LFS
+    - {path: data/pddl2prm.jsonl, weight: 1}  # see the README; the weight is ours
+  eval: tasksource/PRM800K  # its test split
+  neutral: positive  # ours
+
+packing:
+  max_tokens: 2048
+
+train:
+  output_dir: runs/babelscape-pddl
+  packs_per_step: 32  # ours
+  num_train_epochs: 1  # ours
+  learning_rate: 2e-6  # ours
+  lr_scheduler_type: cosine  # ours
+  warmup_steps: 0.05  # ours: a share of the run
+  activation_checkpointing: true
+  save_steps: 200
+  save_total_limit: 2

@@ -1,0 +1,27 @@
+# HGS-PRM, second stage: the tuned model learns to rate steps as positive, neutral or negative.
+# A setting marked "ours" is not given by the sources that we could read, and is not tuned.
+model:
+  name_or_path: runs/hgs-sft  # from sft.yaml
+
+prm:
+  head: classifier  # ours
+  template: plain  # ours: the text that the first stage saw
+
+data:
+  train: tasksource/PRM800K  # OpenAI's raw files, phases 1 and 2, with no need for Git LFS
+  eval: tasksource/PRM800K  # its test split
+  neutral: class
+
+packing:
+  max_tokens: 2048
+
+train:
+  output_dir: runs/hgs-prm
+  packs_per_step: 32  # ours
+  num_train_epochs: 1  # ours
+  learning_rate: 2e-6  # ours
+  lr_scheduler_type: cosine  # ours
+  warmup_steps: 0.05  # ours: a share of the run
+  activation_checkpointing: true
+  save_steps: 200
+  save_total_limit: 2
