@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from prmtrain.config.recipe import PRM800KOptions, Recipe, Source
+from prmtrain.config.recipe import PRM800KOptions, Recipe, SFTRecipe, Source
 from prmtrain.config.section import dotted_keys
 from prmtrain.data.formats import READERS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/*/README.md")]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/**/README.md")]
 
 
 def first_column(page):
@@ -19,6 +19,7 @@ def first_column(page):
 def test_the_key_reference_matches_the_schema():
     documented = first_column("recipes.md")
     assert {key for key in documented if "." in key} == {key for key in dotted_keys(Recipe) if key.count(".") == 1}
+    assert {*dotted_keys(SFTRecipe)} - {*dotted_keys(Recipe)} <= first_column("sft.md")
     assert set(Source.model_fields) <= documented
     assert {*PRM800KOptions.model_fields, *READERS} <= first_column("data.md")
 

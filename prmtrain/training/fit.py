@@ -23,7 +23,7 @@ from prmtrain.files import METRICS_FILE, locked, write_json
 from prmtrain.training import backend, hub, run_folder, tracking
 from prmtrain.training.checkpoints import Checkpoint
 from prmtrain.training.fingerprint import Fingerprint
-from prmtrain.training.progress import report_progress
+from prmtrain.training.progress import reporting_progress
 from prmtrain.training.resumable import ResumableTrainer, Stopped
 
 logger = logging.getLogger(__name__)
@@ -86,14 +86,14 @@ def _train(trainer: ResumableTrainer, checkpoint: Checkpoint | None, hooks: Hook
     for name in ("logging_steps", "eval_steps", "save_steps"):  # else Trainer takes a fraction for a change on resuming
         if 0 < (share := getattr(args, name) or 0) < 1:
             setattr(args, name, max(math.ceil(share * trainer.planned_steps), 1))
-    report_progress(trainer, show_bar=not args.recipe.get("train.disable_tqdm"))
     trainer.add_callback(tracking.WriteLog)
     ends = _Ends(trainer, hooks)
     trainer.callback_handler.callbacks.insert(0, ends)
     place = args.device.type if args.world_size == 1 else f"{args.world_size} processes ({backend.strategy(args)})"
     logger.info("Training for %d steps on %s in %s.", trainer.planned_steps, place, _precision(trainer))
     try:
-        loss = trainer.train(resume_from_checkpoint=str(checkpoint.folder) if checkpoint else None).training_loss
+        with reporting_progress(trainer, show_bar=not args.recipe.get("train.disable_tqdm")):
+            loss = trainer.train(resume_from_checkpoint=str(checkpoint.folder) if checkpoint else None).training_loss
     except Stopped:
         trainer.callback_handler.callbacks.remove(ends)
         trainer.callback_handler.on_train_end(args, trainer.state, trainer.control)

@@ -1,6 +1,8 @@
 """Progress on standard error. Trainer's own callbacks print their logs to standard output, which is for results."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import transformers
@@ -18,11 +20,16 @@ from transformers import (
 from prmtrain.training.report import describe_evaluation
 
 
-def report_progress(trainer: Trainer, *, show_bar: bool) -> None:
+@contextmanager
+def reporting_progress(trainer: Trainer, *, show_bar: bool) -> Iterator[None]:
     transformers.logging.disable_progress_bar()  # the bar of each save would break ours
     trainer.remove_callback(PrinterCallback)
     trainer.remove_callback(ProgressCallback)
-    trainer.add_callback(_Progress(show_bar=show_bar))
+    trainer.add_callback(progress := _Progress(show_bar=show_bar))
+    try:
+        yield
+    finally:
+        progress.close()  # before any last message
 
 
 class _Progress(TrainerCallback):
@@ -55,6 +62,6 @@ class _Progress(TrainerCallback):
         if "eval_loss" in logs and state.is_world_process_zero:
             tqdm.write(f"Step {state.global_step}, held out: {describe_evaluation(logs)}", file=sys.stderr)
 
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def close(self) -> None:
         if self._bar is not None:
             self._bar.close()

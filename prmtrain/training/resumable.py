@@ -85,6 +85,7 @@ class ResumableTrainer(Trainer):
         if any(ranks.gather(self.stop_requested)):
             with patch.object(self.args, "save_only_model", False):
                 self._save_checkpoint(self.model_wrapped, None)
+            ranks.wait()  # a scheduler may kill the first rank, and its seal, as soon as another has left
             raise Stopped
         self._step_began = time.perf_counter()
         samples, count = super().get_batch_samples(epoch_iterator, num_batches, device)
