@@ -40,7 +40,7 @@ def keep_trainable_layout(model: PreTrainedModel) -> None:
     """On some CPUs bitsandbytes would repack the weights at the first evaluation, for a kernel with no gradient."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
+            cast(Any, module).support_avx512bf16_for_cpu = False
 
 
 def add_adapter(
