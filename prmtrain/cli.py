@@ -4,13 +4,13 @@ import argparse
 import io
 import logging
 import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import prmtrain
 from prmtrain.commands import convert, inspect, score, sft, sweep, train
+from prmtrain.config.load import without_dashes
 from prmtrain.errors import InputError, suggest
 
 _COMMANDS = {"train": train, "convert": convert, "inspect": inspect, "score": score, "sft": sft, "sweep": sweep}
@@ -51,9 +51,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         subparser.set_defaults(command=name)
         command.configure(subparser)
     if argv and argv[0] in _COMMANDS:  # only a subparser can take overrides on both sides of its options
-        # `wandb agent` writes an override as --section.key=value
-        rest = [re.sub(r"^--(?=\w+\.[\w.]+=)", "", argument) for argument in argv[1:]]
-        return subparsers.choices[argv[0]].parse_intermixed_args(rest)
+        return subparsers.choices[argv[0]].parse_intermixed_args([*map(without_dashes, argv[1:])])
     if argv and (advice := suggest(argv[0], _COMMANDS)):
         parser.error(f"unknown command {argv[0]!r}.{advice}")
     return parser.parse_args(argv)

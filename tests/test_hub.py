@@ -65,7 +65,7 @@ def test_mistakes(prmtrain, arguments, message):
 def test_an_adapter_is_pushed_with_a_card_and_scores_from_the_hub(base_model, rows_file, tmp_path):
     run, repository = tmp_path / "run", tmp_path / "repository"
     run.mkdir()
-    (run / "notes.txt").write_text("private")
+    tiny.write_jsonl(run / "tokenizer_notes/private.jsonl", [])
     rows = tiny.write_jsonl(tmp_path / "one.jsonl", [{"problem": SOLUTION[0], "steps": SOLUTION[1]}])
     train = ["train", "model.name_or_path=local/base", f"data.train={rows_file}", "data.eval_fraction=0.25", "lora.r=2"]
     train += [f"train.output_dir={run}", "train.learning_rate=0.01", "train.resume=true"]
@@ -86,7 +86,7 @@ for name, model in [("hub", "local/mine"), ("disk", {str(run)!r})]:
     assert result.returncode == 0, result.stderr
     assert (tmp_path / "hub").read_text() == (tmp_path / "disk").read_text()
     names = {path.name for path in repository.iterdir()}
-    assert names == {path.name for path in run.iterdir()} - {"notes.txt", "log.jsonl", "checkpoint-1"}
+    assert names == {path.name for path in run.iterdir()} - {"tokenizer_notes", "log.jsonl", "checkpoint-1"}
     card = ModelCard.load(repository / "README.md")
     assert (card.data.base_model, card.data.library_name, card.data.datasets) == ("local/base", "peft", None)
     assert 'PRM.from_pretrained("local/mine")' in card.text

@@ -61,6 +61,7 @@ def test_resuming_is_exact(train, base_model, rows_file, tmp_path, family, step,
     assert [(run.metrics["resumed_from_step"], run.metrics["steps"]) for run in (whole, resumed)] == [(0, 6), (step, 6)]
     assert torch.equal(weights(folder), weights(whole.folder))
     assert logged(folder, "loss") == logged(whole.folder, "loss")
+    assert resumed.metrics["train_loss"] == pytest.approx(whole.metrics["train_loss"], rel=1e-6)
     assert resumed.metrics["eval_loss"] == whole.metrics["eval_loss"]
     assert scores(folder) == scores(folder / "checkpoint-6")
 
@@ -117,7 +118,11 @@ def test_a_change_refuses_to_resume_and_is_named(train, base_model, rows_file, t
         ("prm.marker=;", "the template"),
         ("data.neutral=negative", "data.neutral and the training data"),
         ("prm.head=scalar", "the head or its loss"),
-        ("lora.r=2", "the adapter or its base model"),
+        ("lora.r=2", "the adapter"),
+        (
+            f"model.name_or_path={tiny.save_base_model(tmp_path / 'same', 'llama', initializer_range=0.1)}",
+            "the base model",
+        ),
         ("train.packs_per_step=2", "train.packs_per_step"),
         ("train.learning_rate=1", "train.learning_rate"),
         ("train.data_seed=1", "train.data_seed"),
@@ -341,6 +346,18 @@ def test_early_stopping_survives_a_resume(train, worsening, tmp_path, before_the
     assert [resumed.metrics[key] == whole.metrics[key] for key in ("steps", "best_step", "eval_loss")] == [True] * 3
     assert torch.equal(weights(resumed.folder), expected)
     assert "already finished" in train(*settings).err
+
+
+@pytest.mark.parametrize("length", ["train.max_steps=8", "train.max_steps=7"])
+def test_an_epochs_evaluation_counts_at_a_step_that_is_saved_anyway(train, rows_file, tmp_path, length):
+    settings = (*RESUME, length, f"data.eval={rows_file}", "train.eval_strategy=epoch", "train.save_strategy=steps")
+    whole = train(*settings, "train.load_best_model_at_end=true", name="whole")
+    last = whole.metrics["steps"]
+    assert (whole.metrics["best_step"], steps_in(whole.folder)) == (last, list(range(1, last + 1)))
+    assert torch.equal(weights(whole.folder), weights(whole.folder / f"checkpoint-{last}"))
+    folder = as_if_killed(whole.folder, tmp_path / "run", 4)
+    train(*settings, "train.load_best_model_at_end=true")
+    assert logged(folder, "eval_loss") == logged(whole.folder, "eval_loss")
 
 
 def test_a_gain_below_the_threshold_does_not_count(train, rows_file):

@@ -62,7 +62,16 @@ def test_it_resumes_exactly_and_gives_a_base_for_a_prm(sft, train, tmp_path):
     ("rows", "solutions", "counts"),
     [
         ([{"question": "Q", "answer": "A #### 1"}], 1, {}),
-        ([{"prompt": "Q", "completion": "A"}], 1, {}),
+        (
+            [{"prompt": "Q", "completion": "A", "label": y} for y in (True, False)],
+            1,
+            {"wrong_or_unfinished_traces_dropped": 1},
+        ),
+        (
+            [{"prompt": "Q", "completions": ["a"] * n, "labels": [True] * n} for n in (1, 2)],
+            1,
+            {"wrong_or_unfinished_traces_dropped": 1},
+        ),
         (tiny.branching_rows(2), 2, {"wrong_or_unfinished_traces_dropped": 4}),
         ([PAIRS[0], {"problem": "Q", "solution": "long " * 300}], 1, {"overlong_training_solutions_dropped": 1}),
         ([PAIRS[0], {"problem": "Q", "solution": None}], 1, {"invalid_rows_skipped": 1}),
@@ -90,6 +99,11 @@ def test_mistakes(sft, overrides, rows, message):
     run = sft(*overrides, rows=rows)
     assert (run.code, run.folder.exists()) == (2, False)
     assert message in run.err
+
+
+def test_a_worked_solution_is_preferred_to_a_bare_answer(sft):
+    run = sft(rows=[{"question": "Q", "solution": "1 + 1 = 2", "answer": "2"}])
+    assert metrics(run.folder)["supervised_tokens"] == 6
 
 
 def test_a_prm_is_not_tuned_as_a_language_model(sft, trained):

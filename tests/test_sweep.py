@@ -104,6 +104,7 @@ def test_a_sweep_with_no_result_says_why_and_can_be_retried(cli, small, tmp_path
     assert "no trial finished" in first.err and "train.seed is -1" in first.err
     more = [cli(*command, *flags).err.count("Starting") for flags in ([], ["--retry-failed"], ["--count", "3"])]
     assert more == [0, 2, 1]
+    assert cli(*command, "train.max_steps=1").err.count("Starting") == 2  # with no result to lose, it may change
     assert "and no sweep" in cli("sweep", file, "--output-dir", tmp_path, *small).err
 
 

@@ -7,10 +7,12 @@ import pytest
 import yaml
 
 from prmtrain import InputError
+from prmtrain.config.load import as_overrides, load_recipe
 from prmtrain.sweep import search
 from prmtrain.sweep.definition import base_recipe, load_sweep
 from prmtrain.sweep.parameters import Parameter
-from prmtrain.sweep.study import Trial
+from prmtrain.sweep.plot import plot_sweep
+from prmtrain.sweep.study import Study, Trial
 
 RATE = {"train.learning_rate": {"values": [1, 2]}}
 
@@ -113,9 +115,46 @@ def test_a_poor_trial_is_pruned_at_a_rung_and_not_before(load, rule):
         ({"method": "grid", "parameters": {"train.seed": {"min": 0.0, "max": 1.0}}}, "a grid cannot cover train.seed"),
         ({"early_terminate": {"type": "hyperband"}}, "needs min_iter"),
         ({"command": ["train", "quickstart", "data.eval=null"]}, "needs data.eval"),
+        ({"command": ["train", "quickstart", "--verbose"]}, "no recipe and no override"),
+        ({"command": ["sft", "quickstart"]}, "runs `train` only"),
         ({"command": []}, "no base recipe"),
     ],
 )
 def test_mistakes(load, values, message):
     with pytest.raises(InputError, match=message):
         base_recipe(load(**{"command": ["train", "quickstart"]} | values), None, [])
+
+
+def test_the_command_is_read_as_the_agent_would_pass_it(load, monkeypatch):
+    monkeypatch.setenv("ROWS", "mine.jsonl")
+    command = ["train", "quickstart", "--train.max_steps=2", "data.train=${envvar:ROWS}", "lora.alpha=4", "${args}"]
+    values = base_recipe(load(command=command, parameters={"lora": {"values": [{"r": 2}]}}), None, [])
+    assert (values["train"]["max_steps"], values["data"]["train"]) == (2, "mine.jsonl")
+    assert load_recipe(None, ["lora.alpha=4", *as_overrides({"lora": {"r": 2}})]).lora.model_dump(
+        exclude_defaults=True
+    ) == {"r": 2, "alpha": 4}
+    with pytest.raises(InputError, match="is swept"):
+        base_recipe(load(command=command), None, ["train.learning_rate=1"])
+
+
+def test_a_grid_in_another_order_is_another_sweep(load, tmp_path):
+    def opened(parameters):
+        definition = {"search": load(method="grid", parameters=parameters).search(), "recipe": {}, "seed": 0}
+        return Study.open(tmp_path / "sweep", definition)
+
+    (tmp_path / "sweep").mkdir()
+    study = opened(RATE | {"train.seed": {"values": [1, 2]}})
+    study.trials.append(Trial(0, {}, {}, "complete", 1.0))
+    study.save()
+    with pytest.raises(InputError, match="order changed"):
+        opened({"train.seed": {"values": [1, 2]}} | RATE)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("last", ["complete", "failed"])
+def test_the_plot_lays_itself_out(load, tmp_path, last):
+    sweep = load(parameters={"train.learning_rate": {"min": 0.0, "max": 1.0}, "prm.marker": {"values": ["$", "b"]}})
+    trials = searched(sweep, 6, lambda rate, _: rate)
+    trials[-1].state = last
+    plot_sweep(sweep, trials, trials[0], tmp_path / "sweep.png")
+    assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")

@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from prmtrain.config.load import as_override, bundled_recipes, is_override, read_yaml
+from prmtrain.config.load import as_overrides, bundled_recipes, is_override, read_yaml
 from prmtrain.config.recipe import BaseTrainSection, Recipe, SFTRecipe
-from prmtrain.config.section import flatten
 from prmtrain.errors import InputError
 
 RecipeT = TypeVar("RecipeT", Recipe, SFTRecipe)
@@ -40,18 +39,12 @@ def _with_agent_parameters(overrides: list[str]) -> list[str]:
     path = Path(os.environ.get("WANDB_SWEEP_PARAM_PATH", ""))
     stored = read_yaml(path) if path.is_file() else {}
     given = {key: entry["value"] for key, entry in stored.items() if isinstance(entry, dict)}
-    kept = [text for text in overrides if text.partition("=")[0] not in given]
-    for key, value in given.items():
-        members = {key: value} if "." in key else flatten({key: value})
-        kept += [as_override(member, setting) for member, setting in members.items()]
-    return kept
+    return [*(text for text in overrides if text.partition("=")[0] not in given), *as_overrides(given)]
 
 
 def _as_agent_trial(train: BaseTrainSection, run: str) -> list[str]:
     """A trial of `wandb agent` reports to W&B, and gets a folder of its own."""
     named = (train.model_extra or {}).get("report_to") or []
     trackers = {*([named] if isinstance(named, str) else named), "wandb"} - {"none"}
-    return [
-        as_override("train.report_to", "all" if "all" in trackers else sorted(trackers)),
-        as_override("train.output_dir", str(Path(train.output_dir, run))),
-    ]
+    report_to = "all" if "all" in trackers else sorted(trackers)
+    return as_overrides({"train.report_to": report_to, "train.output_dir": str(Path(train.output_dir, run))})

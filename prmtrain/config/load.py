@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from prmtrain.config.recipe import Recipe, SFTRecipe
-from prmtrain.config.section import validate
+from prmtrain.config.section import flatten, validate
 from prmtrain.errors import InputError, first_line, suggest
 from prmtrain.files import RECIPE_FILE, open_output, user_path
 
@@ -74,7 +74,18 @@ def is_override(argument: str) -> bool:
     return _OVERRIDE.fullmatch(argument) is not None
 
 
-def as_override(key: str, value: Any) -> str:
+def without_dashes(argument: str) -> str:
+    """`wandb agent` writes an override as --section.key=value."""
+    return re.sub(r"^--(?=\w+\.[\w.]+=)", "", argument)
+
+
+def as_overrides(values: Mapping[str, Any]) -> list[str]:
+    """A mapping given for a whole section sets those keys of it, and leaves the others."""
+    flat = [flatten({key: value}) if "." not in key else {key: value} for key, value in values.items()]
+    return [_as_override(key, value) for members in flat for key, value in members.items()]
+
+
+def _as_override(key: str, value: Any) -> str:
     return f"{key}={json.dumps(value, ensure_ascii=False)}"
 
 

@@ -1,5 +1,6 @@
 """Worked solutions for supervised tuning, as traces: from pairs of texts, or the right ones among labelled rows."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,7 +13,11 @@ from prmtrain.data.sources import Listing, Table
 from prmtrain.errors import InputError, brief
 from prmtrain.types import WRONG, Trace, class_of
 
-_PAIRS = (("problem", "solution"), ("question", "answer"), ("prompt", "completion"))  # MATH, GSM8K, TRL
+logger = logging.getLogger(__name__)
+
+# GSM8K's `answer` is a worked solution, but beside a `solution` it is a bare result.
+_PAIRS = (("problem", "solution"), ("question", "solution"), ("question", "answer"), ("prompt", "completion"))
+_VERDICTS = ("correct", "is_correct", "label")
 
 
 def read_solutions(listing: Listing, counts: Counter[str], on_invalid: OnInvalid) -> list[Trace]:
@@ -29,6 +34,7 @@ def read_solutions(listing: Listing, counts: Counter[str], on_invalid: OnInvalid
         fields = head[-1].fields if head and isinstance(head[-1].fields, dict) else {}
         pair = next((pair for pair in _PAIRS if set(pair) <= set(fields) and "steps" not in fields), None)
         if pair is not None and listing.source.format is None:
+            logger.info("Reading %r as the problem and %r as its solution in %s.", *pair, table.name)
             solutions += _pairs(chain(head, rows), pair, counts, on_invalid)
         else:
             peeked = Table(table.name, chain(head, rows).__iter__)
@@ -47,6 +53,9 @@ def _pairs(rows: Iterator[Row], pair: tuple[str, str], counts: Counter[str], on_
             for key in pair:
                 if not isinstance(text := row.fields.get(key), str) or not text.strip():
                     raise InputError(f"the field {key!r} must hold text, not {brief(text)}")
+            if any(row.fields.get(key) in (False, -1) for key in _VERDICTS):
+                counts["wrong_or_unfinished_traces_dropped"] += 1
+                continue
             yield Trace(row.fields[pair[0]], [row.fields[pair[1]]], id=row.default_id, origin=row.origin)
         except InputError as error:
             reject(f"{row.origin}: {error}.", on_invalid)
@@ -62,10 +71,17 @@ def _right_traces(listing: Listing, counts: Counter[str], on_invalid: OnInvalid)
         pairs = ", ".join(" and ".join(map(repr, pair)) for pair in _PAIRS)
         raise InputError(f"{error} For supervised tuning a row may also have {pairs}.") from None
     has_outcomes = any(trace.correct is not None for trace in traces)  # then a trace without one is unfinished
+    continued = set()
+    if not has_outcomes:
+        logger.warning(
+            "%s does not say which solutions are finished; all that no other row continues are taken to be.",
+            listing.source.path,
+        )
+        continued = {(t.problem, tuple(t.steps[:end])) for t in traces for end in range(1, len(t.steps))}
     right = [
         trace
         for trace in traces
-        if (trace.correct or not has_outcomes)
+        if (trace.correct if has_outcomes else (trace.problem, tuple(trace.steps)) not in continued)
         and all(label is None or class_of(label) != WRONG for label in trace.labels)
     ]
     counts["wrong_or_unfinished_traces_dropped"] += len(traces) - len(right)

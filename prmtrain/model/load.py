@@ -1,6 +1,7 @@
 """Loading a model's parts from a folder or the Hub. Weights that are missing are an error, except for a new head."""
 
 import copy
+import hashlib
 import logging
 import re
 from collections.abc import Iterator
@@ -99,6 +100,19 @@ class ModelSource:
             return str(self._folder.resolve()), None
         cached = self._file("config.json") or self._file(lora.CONFIG_FILE)  # in a folder named after its commit
         return self.name, cached.parent.name if cached else self._revision
+
+    @property
+    def identity(self) -> str:
+        """What tells this model from another, even after its folder is moved: a sample of its weights, or its name."""
+        if not self._folder.is_dir():
+            return self.name
+        digest = hashlib.sha256()
+        for file in sorted([*self._folder.glob("*.safetensors"), *self._folder.glob("pytorch_model*.bin")]):
+            with file.open("rb") as stream:
+                for place in range(16):
+                    stream.seek(file.stat().st_size * place // 16)
+                    digest.update(stream.read(2**16))
+        return digest.hexdigest()
 
     def model(
         self,

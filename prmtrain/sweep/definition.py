@@ -1,12 +1,14 @@
 """A sweep file, in W&B's format, and the recipe that it varies."""
 
 import logging
+import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from prmtrain.config.load import SWEEP_FILE, find_recipe, is_override, read_yaml, recipe_values
+from prmtrain.config.load import SWEEP_FILE, find_recipe, is_override, read_yaml, recipe_values, without_dashes
 from prmtrain.config.recipe import Recipe
 from prmtrain.config.section import Section, dotted_keys, unknown_key, validate
 from prmtrain.errors import InputError, brief, suggest
@@ -16,6 +18,7 @@ from prmtrain.types import EVAL_METRICS
 logger = logging.getLogger(__name__)
 
 _METRICS = (*(f"eval_{name}" for name in EVAL_METRICS), "train_loss", "train_runtime", "peak_memory_bytes")
+_ENVIRONMENT = re.compile(r"\$\{envvar:(\w+)\}")
 _SET_BY_THE_SWEEP = ("train.output_dir", "train.resume")
 
 
@@ -63,11 +66,13 @@ class Sweep(Section):
     description: str | None = None
     project: str | None = None
     entity: str | None = None
+    controller: Any = None
 
     def search(self) -> dict[str, Any]:
         """All that decides which trials are run, and how they are ranked."""
         parts = {"method": True, "parameters": True, "metric": {"name", "goal"}, "early_terminate": True}
-        return self.model_dump(mode="json", include=parts, exclude_unset=True)  # type: ignore[arg-type]
+        values = self.model_dump(mode="json", include=parts, exclude_unset=True)  # type: ignore[arg-type]
+        return values | ({"the grid's order": list(self.parameters)} if self.method == "grid" else {})
 
 
 def load_sweep(name: str) -> Sweep:
@@ -92,31 +97,48 @@ def load_sweep(name: str) -> Sweep:
 
 def base_recipe(sweep: Sweep, recipe: str | None, overrides: Sequence[str]) -> dict[str, Any]:
     """The values that every trial starts from. A wrong key is an error here; a wrong value only fails its trial."""
-    words = sweep.command[sweep.command.index("train") + 1 :] if "train" in sweep.command else []
-    words = [word for word in words if not word.startswith("${")]
-    named = next((word for word in words if not is_override(word)), None)
-    if recipe is None and not words and not overrides:
+    named, fixed = _from_command(sweep.command)
+    if recipe is None and named is None and not fixed and not overrides:
         raise InputError("the sweep has no base recipe. Give --recipe, or a `command` with `train RECIPE` in it.")
-    values = recipe_values(recipe or named, [*filter(is_override, words), *overrides])
-    checked, known = validate(Recipe, values, recipe or named or "the settings"), list(dotted_keys(Recipe))
+    if swept := [key for override in overrides if (key := override.partition("=")[0]) in sweep.parameters]:
+        raise InputError(f"{swept[0]} is swept, so an override cannot set it.")
+    values = recipe_values(recipe or named, [*fixed, *overrides])
+    # The other lora keys are an error without a rank, which the trials may be the ones to give.
+    ranked = ["lora.r=1"] if {"lora", "lora.r"} & set(sweep.parameters) else []
+    origin, known = recipe or named or "the settings", list(dotted_keys(Recipe))
+    checked = validate(Recipe, recipe_values(recipe or named, [*fixed, *overrides, *ranked]), origin)
     passed_on = [*(checked.train.model_extra or ())]
     for key in sweep.parameters:
         if key in _SET_BY_THE_SWEEP:
             raise InputError(f"{key} cannot be swept, since the sweep sets it for each trial.")
         if key.startswith("train.") and key not in known:
             passed_on.append(key.split(".")[1])
-        elif key not in known or "." not in key:
+        elif key not in known:
             raise InputError(f"the sweep's parameters are recipe keys: {unknown_key(key, known)}")
     if passed_on:
         from prmtrain.training.arguments import check_extra_keys
 
         check_extra_keys(passed_on)
-    sweeps_eval = any(key.startswith("data.eval") for key in sweep.parameters)
+    sweeps_eval = any(key == "data" or key.startswith("data.eval") for key in sweep.parameters)
     if sweep.metric.key.startswith("eval_") and not checked.data.evaluates and not sweeps_eval:
         raise InputError(
             f"the sweep ranks by {sweep.metric.name}, so the recipe needs data.eval or data.eval_fraction."
         )
     return values
+
+
+def _from_command(command: Sequence[str]) -> tuple[str | None, list[str]]:
+    """The recipe and the overrides that follow `train`, as W&B's agent would pass them."""
+    if "train" not in command:
+        if "sft" in command:
+            raise InputError("`prmtrain sweep` runs `train` only. Sweep `sft` under `wandb agent`.")
+        return None, []
+    words = [word for word in command[command.index("train") + 1 :] if not word.startswith("${args")]
+    words = [without_dashes(_ENVIRONMENT.sub(lambda name: os.environ.get(name[1], name[1]), word)) for word in words]
+    named, *rest = [word for word in words if not is_override(word)] or [""]
+    if rest or named.startswith("-"):
+        raise InputError(f"the sweep's command has {(rest or [named])[0]!r}, which is no recipe and no override.")
+    return named or None, [*filter(is_override, words)]
 
 
 def _parameters(values: dict[Any, Any], prefix: str, origin: str) -> Iterator[tuple[str, Parameter]]:

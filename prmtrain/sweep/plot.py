@@ -49,9 +49,11 @@ def _against(axes: Axes, key: str, groups: dict[str, list[Trial]]) -> None:
 
     if numeric and min(values) > 0 and max(values) >= 10 * min(values):
         axes.set_xscale("log")
-    for name, group in groups.items():
+    for name, group in reversed(groups.items()):
         places = [position(trial.parameters[key]) for trial in group]
         if name == "failed":  # they have no value, so they lie on the axis
-            axes.plot(places, [0] * len(group), "kx", transform=axes.get_xaxis_transform(), clip_on=False)
+            axes.plot(
+                places, [0] * len(group), "kx", transform=axes.get_xaxis_transform(), clip_on=False, in_layout=False
+            )
         else:
             axes.plot(places, [trial.value or 0 for trial in group], "o", color=_COLOURS[name])

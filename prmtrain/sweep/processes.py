@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from prmtrain.config.load import as_override, bundled_folder
+from prmtrain.config.load import as_overrides, bundled_folder, read_yaml
 from prmtrain.errors import InputError
 from prmtrain.files import LOG_FILE, try_lock, user_path
 from prmtrain.sweep.study import Trial
@@ -45,13 +45,14 @@ class Launcher:
 
     def start(self, folder: Path, trial: Trial, slot: str | None) -> subprocess.Popen[bytes]:
         command, environment = [sys.executable, "-m"], dict(os.environ)
-        if self.config is not None:
+        environment.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # seconds to save after SIGTERM
+        if self.config is not None and not self._is_one_plain_process(slot):
             command += ["accelerate.commands.launch", "--config_file", str(self.config), "--main_process_port", "0"]
             command += ["--quiet", *(["--num_processes", str(slot.count(",") + 1)] if slot else []), "-m"]
         if slot is not None:
             environment["CUDA_VISIBLE_DEVICES"] = slot
         own = {"train.output_dir": str(folder / trial.name), "train.resume": True, "train.push_to_hub": False}
-        overrides = [as_override(key, value) for key, value in (trial.parameters | own).items()]
+        overrides = as_overrides(trial.parameters | own)
         with log_of(folder, trial).open("ab") as log:
             # The trial inherits this lock, so we wait here for any process of it that outlived a killed sweep.
             if not try_lock(log.fileno()):
@@ -66,6 +67,17 @@ class Launcher:
                 stderr=log,
                 preexec_fn=_stop_with_parent if sys.platform == "linux" else None,
             )
+
+    def _is_one_plain_process(self, slot: str | None) -> bool:
+        """accelerate would refuse DDP on one GPU, and gives a lone process only 5 seconds to save."""
+        assert self.config is not None
+        kind = read_yaml(self.config).get("distributed_type")
+        return kind == "NO" or (kind == "MULTI_GPU" and slot is not None and "," not in slot)
+
+
+def was_killed(folder: Path, trial: Trial, code: int) -> bool:
+    """By a signal from outside, itself or one of its ranks."""
+    return code < 0 or "Signal 9 (SIGKILL)" in log_of(folder, trial).read_text(errors="replace")[-4000:]
 
 
 def log_of(folder: Path, trial: Trial) -> Path:

@@ -20,12 +20,17 @@ def write_report(sweep: Sweep, study: Study) -> str:
     rows: list[list[Any]] = [["rank", "trial", "state", metric.name, *sweep.parameters, "error"]]
     for rank, trial in enumerate(ranked, 1):
         place = rank if trial.state == "complete" else None
-        values = [value if isinstance(value, str | float) else json.dumps(value) for value in trial.parameters.values()]
+        values = [
+            value if isinstance(value, str | float) else json.dumps(value)
+            for value in map(trial.parameters.__getitem__, sweep.parameters)
+        ]
         rows.append([place, trial.number, trial.state, trial.value, *values, trial.error])
     with open_output(folder / "trials.csv") as stream:
         csv.writer(stream, lineterminator="\n").writerows(rows)
     if (best := ranked[0]).state != "complete":
-        raise InputError(f"no trial finished.\n{_table(rows)}\nAfter mending the cause, add --retry-failed.")
+        raise InputError(
+            f"no trial finished.\n{_table(rows)}\nCorrect the recipe or the sweep, or mend another cause and add --retry-failed."
+        )
     plot_sweep(sweep, study.trials, best, folder / "sweep.png")
 
     recipe = read_yaml(folder / best.name / RECIPE_FILE)

@@ -128,7 +128,7 @@ class _Loop:
             logger.info("Finished %s: %s %.6g.", trial.name, metric.name, value)
         else:
             trial.error = processes.last_error(folder, trial, code) if code else f"{metric.name} is undefined"
-            trial.state, trial.killed = "failed", code < 0
+            trial.state, trial.killed = "failed", processes.was_killed(folder, trial, code)
             logger.warning("Failed %s: %s (see %s)", trial.name, trial.error, processes.log_of(folder, trial))
         self._study.save()
 

@@ -4,6 +4,7 @@ It is our own format and not one of Optuna's databases, whose schema changes bet
 """
 
 import json
+import shutil
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -57,6 +58,10 @@ class Study:
             raise InputError(f"{path} is damaged.") from None
         new = _keys(definition)
         if changed := sorted(key for key in {*old, *new} if old.get(key) != new.get(key)):
+            if all(trial.state == "failed" for trial in trials):  # nothing to lose, so this is the cause being mended
+                for trial in trials:
+                    shutil.rmtree(folder / trial.name, ignore_errors=True)
+                return cls(folder, definition, [])
             raise InputError(f"{folder} holds another sweep: {' and '.join(changed)} changed. Give a new --output-dir.")
         return cls(folder, definition, trials)
 

@@ -12,7 +12,9 @@ from accelerate import DistributedType
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, TrainingArguments
 
+from prmtrain.config.recipe import BaseModelSection
 from prmtrain.errors import InputError
+from prmtrain.model import demo
 
 
 def launched_with(name: str) -> bool:
@@ -67,6 +69,13 @@ def strategy(arguments: TrainingArguments) -> str:
 
 def shards_weights(arguments: TrainingArguments) -> bool:
     return strategy(arguments) in ("zero3", "fsdp")
+
+
+def weights_dtype(model: BaseModelSection, arguments: TrainingArguments) -> torch.dtype:
+    """DeepSpeed casts the model to bf16 in any case, and an fp32 copy before that could fill the GPU."""
+    cast = arguments.deepspeed_plugin is not None and arguments.bf16 and model.name_or_path != demo.NAME
+    dtype: torch.dtype = getattr(torch, model.dtype or ("bfloat16" if cast else "float32"))
+    return dtype
 
 
 def may_skip_weights(config: PreTrainedConfig) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from prmtrain.errors import InputError
+from prmtrain.model.load import ModelSource
 from prmtrain.training import backend
 from prmtrain.training.arguments import RunArguments
 from prmtrain.training.checkpoints import Checkpoint
@@ -53,9 +54,11 @@ class Fingerprint:
 
 
 def of_run(
-    arguments: RunArguments, tokenizer: PreTrainedTokenizerBase, fixed: Mapping[str, Any], causes: Mapping[str, Any]
+    arguments: RunArguments, source: ModelSource, fixed: Mapping[str, Any], causes: Mapping[str, Any]
 ) -> Fingerprint:
+    tokenizer = source.tokenizer
     common = {
+        "the base model": source.identity,
         "the tokenizer": digest([json.dumps(sorted(tokenizer.get_vocab().items())).encode()]),
         "the number of processes": arguments.world_size,
         "the sharding": backend.strategy(arguments),

@@ -5,7 +5,6 @@ import math
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -77,11 +76,12 @@ def fit(
 
 
 def _train(trainer: ResumableTrainer, checkpoint: Checkpoint | None, hooks: Hooks) -> dict[str, Any] | None:
-    args, began = trainer.args, time.perf_counter()
+    args = trainer.args
+    trainer.begin(checkpoint)
     if checkpoint is not None:
         if not all(ranks.gather(checkpoint.folder.is_dir())):
             raise InputError(f"not every node sees {checkpoint.folder}. Put train.output_dir on a shared disk.")
-        trainer.saved_step, args.eval_on_start = checkpoint.step, False
+        args.eval_on_start = False
     resumed_step = trainer.saved_step
     for name in ("logging_steps", "eval_steps", "save_steps"):  # else Trainer takes a fraction for a change on resuming
         if 0 < (share := getattr(args, name) or 0) < 1:
@@ -93,7 +93,7 @@ def _train(trainer: ResumableTrainer, checkpoint: Checkpoint | None, hooks: Hook
     logger.info("Training for %d steps on %s in %s.", trainer.planned_steps, place, _precision(trainer))
     try:
         with reporting_progress(trainer, show_bar=not args.recipe.get("train.disable_tqdm")):
-            loss = trainer.train(resume_from_checkpoint=str(checkpoint.folder) if checkpoint else None).training_loss
+            trainer.train(resume_from_checkpoint=str(checkpoint.folder) if checkpoint else None)
     except Stopped:
         trainer.callback_handler.callbacks.remove(ends)
         trainer.callback_handler.on_train_end(args, trainer.state, trainer.control)
@@ -110,8 +110,8 @@ def _train(trainer: ResumableTrainer, checkpoint: Checkpoint | None, hooks: Hook
         "planned_steps": trainer.planned_steps,
         "best_step": state.best_global_step,
         "resumed_from_step": resumed_step,
-        "train_runtime": ends.last_step_at - began,
-        "train_loss": loss if state.global_step > resumed_step else None,
+        "train_runtime": ends.totals["seconds"],
+        "train_loss": ends.totals["loss"] / ends.totals["steps"] if ends.totals["steps"] else None,
         **trainer.eval_metrics,
     }
 
@@ -122,7 +122,7 @@ class _Ends(TrainerCallback):
     def __init__(self, trainer: ResumableTrainer, hooks: Hooks) -> None:
         self._trainer, self._hooks = trainer, hooks
         self._evaluated_step: int | None = None
-        self.last_step_at = 0.0
+        self.totals: dict[str, float] = {}
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         state.compute_steps(args, state.max_steps)  # the recipe's intervals, not the checkpoint's
@@ -132,7 +132,7 @@ class _Ends(TrainerCallback):
         self._evaluated_step = state.global_step
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.last_step_at = time.perf_counter()
+        self.totals = self._trainer.totals()
         self._trainer.check_weights()
         step = state.global_step
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:

@@ -1,5 +1,6 @@
 """A finished run's model card, and its upload to the Hub."""
 
+import glob
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -38,6 +39,7 @@ def push(
     if not card.exists() or _SIGNATURE.encode() in card.read_bytes():
         with open_output(card) as stream:
             stream.write(model_card(folder, repository, recipe, metrics))
+    files = [path for pattern in _UPLOADED for path in folder.glob(pattern) if path.is_file()]
     try:
         if revision is not None:
             HfApi().create_branch(repository, branch=revision, exist_ok=True)
@@ -45,7 +47,7 @@ def push(
             repo_id=repository,
             folder_path=folder,
             revision=revision,
-            allow_patterns=list(_UPLOADED),
+            allow_patterns=[glob.escape(path.relative_to(folder).as_posix()) for path in files],
             commit_message=f"Train for {metrics['steps']} steps",
         )
     except Exception as error:  # the client and its HTTP library share no base class

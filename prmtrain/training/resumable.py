@@ -21,6 +21,7 @@ from prmtrain.errors import InputError, first_line
 from prmtrain.training import backend, checkpoints
 from prmtrain.training.arguments import RunArguments
 from prmtrain.training.best import KeepBest, out_of_patience
+from prmtrain.training.checkpoints import Checkpoint
 from prmtrain.training.loader import Pass, StepLoader
 
 _DRAFT = ".saving"
@@ -49,6 +50,9 @@ class ResumableTrainer(Trainer):
         self._losses: list[tuple[Tensor, list[int]]] = []
         self._since_log = {"tokens": 0.0, "seconds": 0.0}
         self._step_began = 0.0
+        self._steps, self._began = 0, time.perf_counter()
+        self._earlier = {"steps": 0.0, "loss": 0.0, "seconds": 0.0}  # the totals of the processes before this one
+        self._loss_sum = torch.zeros((), device=self.args.device)
 
     def collate(self, items: list[int]) -> dict[str, Any]:
         """The inputs of one pass. With no items, inputs that reach every weight and add nothing to the loss."""
@@ -60,6 +64,23 @@ class ResumableTrainer(Trainer):
 
     def complete_model(self, folder: Path) -> None:
         """Called when a model's other files are in place."""
+
+    def begin(self, checkpoint: Checkpoint | None) -> None:
+        self._began = time.perf_counter()
+        if checkpoint is not None:
+            self.saved_step = checkpoint.step
+            self._earlier = checkpoint.seal.get("totals", self._earlier)
+
+    def totals(self) -> dict[str, float]:
+        """The steps, their summed loss and the seconds, over all ranks and resumes. Every rank must call it."""
+        loss = math.fsum(ranks.gather(self._loss_sum.item())) / ranks.count()
+        own = {"steps": self._steps, "loss": loss, "seconds": time.perf_counter() - self._began}
+        return {name: self._earlier[name] + value for name, value in own.items()}
+
+    def training_step(self, *given: Any, **named: Any) -> Tensor:
+        loss: Tensor = super().training_step(*given, **named)
+        self._loss_sum += loss
+        return loss
 
     def get_train_dataloader(self) -> Any:
         args = self.args
@@ -118,6 +139,7 @@ class ResumableTrainer(Trainer):
             )
 
     def count_step(self) -> None:
+        self._steps += 1
         self._since_log["seconds"] += time.perf_counter() - self._step_began
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -139,11 +161,11 @@ class ResumableTrainer(Trainer):
         ranks.wait()
         with self._saving(folder, leftover=folder):
             super()._save_checkpoint(model, trial)
-        ranks.wait()  # for every rank's shard
+        totals = self.totals()  # which also waits for every rank's shard
         if args.should_save:
             if not args.save_only_model:
                 with self._saving(folder, leftover=folder):
-                    checkpoints.seal(folder, self.seal)
+                    checkpoints.seal(folder, {**self.seal, "totals": totals})
             checkpoints.remove_old(self.folder, args.kept_checkpoints, newest=step, best=self.state.best_global_step)
         self.saved_step = self.saved_step if args.save_only_model else step
 
@@ -212,6 +234,7 @@ def _saver(model: Any, *, final: bool) -> Callable[..., None]:
 class _WatchSteps(TrainerCallback):
     def __init__(self, trainer: ResumableTrainer) -> None:
         self._trainer = trainer
+        self._save_is_due = False
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         self._trainer.check_losses()
@@ -220,6 +243,10 @@ class _WatchSteps(TrainerCallback):
         self._trainer.count_step()
         # Trainer gathers the loss over ranks only when it logs; a remainder would be this rank's share alone.
         control.should_log |= control.should_training_stop or control.should_evaluate
+        if args.eval_strategy == "epoch" and (control.should_training_stop or float(state.epoch or 0).is_integer()):
+            # A checkpoint must hold its step's evaluation, which comes only at the epoch's end.
+            self._save_is_due, control.should_save = control.should_save, False
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         control.should_log |= control.should_evaluate
+        control.should_save, self._save_is_due = control.should_save or self._save_is_due, False

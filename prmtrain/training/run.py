@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import PreTrainedModel
 
 from prmtrain import ranks
@@ -93,7 +92,7 @@ def _load(
 ) -> tuple[PreTrainedModel, Callable[[], None]]:
     """The model, and a function that saves its base model in the run's folder if that is stored nowhere else."""
     options: dict[str, Any] = {
-        "dtype": getattr(torch, recipe.model.dtype or "float32"),
+        "dtype": backend.weights_dtype(recipe.model, arguments),
         "attn_implementation": recipe.model.attn_implementation,
         "dropout": recipe.model.dropout,
         "seed": arguments.seed,
@@ -135,13 +134,11 @@ def _fingerprint(
         fingerprint.PACKS: fingerprint.digest(getattr(p, name).tobytes() for p in data.train.packs for name in arrays),
         "the head or its loss": [spec.head, spec.loss, *spec.label_token_ids],
         "train.packs_per_step": recipe.train.packs_per_step,
-        "the adapter or its base model": [recipe.lora.model_dump(), source.address, spec.base_in_4bit]
-        if adapts
-        else None,
+        "the adapter": [recipe.lora.model_dump(), source.address[1], spec.base_in_4bit] if adapts else None,
     }
     if data.held_out is not None and arguments.metric_for_best_model is not None:
         fixed["the evaluation data, which chooses the best model,"] = data.held_out.digest
     keys = flatten(recipe.model_dump(mode="json", include={"data": True, "packing": True, "prm": {"class_weights"}}))
     causes = {key: value for key, value in keys.items() if key not in ("data.train", "data.eval", "data.cache")}
     causes |= {"the training data": data.train.digest, "the template": spec.template.model_dump()}
-    return fingerprint.of_run(arguments, source.tokenizer, fixed, causes)
+    return fingerprint.of_run(arguments, source, fixed, causes)

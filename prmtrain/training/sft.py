@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from datasets import Dataset
 from torch import nn
 from transformers import PreTrainedTokenizerBase
@@ -99,7 +98,7 @@ def tune(recipe: SFTRecipe) -> dict[str, Any] | None:
     logger.info("Training data: %d solutions (%s).", len(train), describe_counts(summary["counts"]))
 
     options = recipe.model.model_dump(include={"attn_implementation", "dropout"})
-    model = source.model(None, dtype=getattr(torch, recipe.model.dtype or "float32"), seed=arguments.seed, **options)
+    model = source.model(None, dtype=backend.weights_dtype(recipe.model, arguments), seed=arguments.seed, **options)
     if arguments.ddp_find_unused_parameters is None:
         arguments.ddp_find_unused_parameters = backend.may_skip_weights(model.config)
     same = {
@@ -107,7 +106,7 @@ def tune(recipe: SFTRecipe) -> dict[str, Any] | None:
         "train.rows_per_step": recipe.train.rows_per_step,
     }
     causes = flatten(recipe.model_dump(include={"data": {"chat", "max_length", "eval_fraction", "seed"}}))
-    run = fingerprint.of_run(arguments, tokenizer, same, causes)
+    run = fingerprint.of_run(arguments, source, same, causes)
     trainer = build(lambda: _Trainer(train, held_out, model=model, args=arguments, processing_class=tokenizer))
     result = fit(trainer, recipe, run, summary, Hooks())
     return result if ranks.index() == 0 else None

@@ -1,7 +1,7 @@
 # A two-class PRM in the style of Qwen2.5-Math-7B-PRM800K.
 # A setting marked "ours" is not given by the sources that we could read, and is not tuned.
 model:
-  name_or_path: Qwen/Qwen2.5-Math-7B-Instruct
+  name_or_path: Qwen/Qwen2.5-Math-7B-Instruct  # ours
 
 prm:
   head: classifier
@@ -12,6 +12,7 @@ data:
   train: tasksource/PRM800K  # OpenAI's raw files, phases 1 and 2, with no need for Git LFS
   eval: tasksource/PRM800K  # its test split
   neutral: positive
+  max_length: 2048  # ours; longer traces are cut at a step, and counted
 
 packing:
   max_tokens: 2048
