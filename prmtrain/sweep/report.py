@@ -29,7 +29,7 @@ def write_report(sweep: Sweep, study: Study) -> str:
         csv.writer(stream, lineterminator="\n").writerows(rows)
     if (best := ranked[0]).state != "complete":
         raise InputError(
-            f"no trial finished.\n{_table(rows)}\nCorrect the recipe or the sweep, or mend another cause and add --retry-failed."
+            f"no trial finished.\n{_table(rows)}\nCorrect the recipe, or mend the cause and add --retry-failed."
         )
     plot_sweep(sweep, study.trials, best, folder / "sweep.png")
 
