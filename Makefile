@@ -1,6 +1,7 @@
 # `make quickstart` and `make test` work on a fresh machine with Python 3.11 or newer.
 PYTHON ?= python3
 VENV ?= .venv
+WORKERS ?= 2
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BIN := $(VENV)/bin
@@ -28,7 +29,7 @@ quickstart: install
 	$(BIN)/prmtrain train quickstart $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

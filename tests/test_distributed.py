@@ -1,5 +1,6 @@
 """Two real ranks on the CPU, started from the shipped configs, against one process."""
 
+import functools
 import json
 import sys
 from types import SimpleNamespace
@@ -25,6 +26,15 @@ CONFIGS = {
     "zero3_offload": ("DeepSpeedEngine", 3, 0.5, 0.5),
     "fsdp2": ("FSDPLlamaForTokenClassification", None, 0.5, 0.5),
 }
+# Each differs from another config in one setting, so it runs fewer jobs.
+VARIANTS = ("zero1", "zero3_offload")
+EXTRA_JOBS = ("checkpointing", "best", "lora", "lora_bf16", "bf16", "demo", "sft")
+
+
+def each_config(*names):
+    """The cases of a test: every config with those of the jobs that it runs."""
+    cases = [(config, name) for config in CONFIGS for name in names if config not in VARIANTS or name not in EXTRA_JOBS]
+    return pytest.mark.parametrize(("config", "name"), cases)
 
 
 @pytest.fixture(scope="module")
@@ -76,23 +86,35 @@ def one(tmp_path_factory, jobs):
     return root
 
 
-@pytest.fixture(scope="module", params=CONFIGS)
-def two(request, tmp_path_factory, jobs):
-    root = tmp_path_factory.mktemp(request.param)
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory, jobs):
+    return functools.cache(lambda config: launch_jobs(config, tmp_path_factory, jobs))
+
+
+@pytest.fixture
+def two(launched, config):
+    return launched(config)
+
+
+def launch_jobs(config, tmp_path_factory, jobs):
+    root = tmp_path_factory.mktemp(config)
     plan = {name: {"arguments": [*given, f"train.output_dir={root / name}"]} for name, given in jobs.items()}
-    for name in ("several", "lora", "bf16"):
+    if config in VARIANTS:
+        plan = {name: job for name, job in plan.items() if name not in EXTRA_JOBS}
+    for name in {"several", "lora", "bf16"} & set(plan):
         folder = root / f"{name}_resumed"
         arguments = [*jobs[name], f"train.output_dir={folder}", "train.resume=true"]
         plan[folder.name] = {"arguments": arguments, "cut": [str(root / name), str(folder), 3]}
     (root / "jobs.json").write_text(json.dumps(plan))
-    count = [] if request.param.startswith("cpu_") else ["--num_processes", "2"]
-    launch = runs.launcher(f"{request.param}.yaml", *count, "--main_process_port", "0")
+    count = [] if config.startswith("cpu_") else ["--num_processes", "2"]
+    launch = runs.launcher(f"{config}.yaml", *count, "--main_process_port", "0")
     runs.finish([*launch, runs.ROOT / "tests/rank_worker.py", root / "jobs.json"], root / "log", timeout=900)
     seen = [json.loads((root / f"rank{rank}.json").read_text()) for rank in (0, 1)]
     assert {name: job["err"] for name, job in seen[0].items() if job["code"]}.keys() == {"infinite"}, seen[0]
-    return SimpleNamespace(config=request.param, root=root, seen=seen)
+    return SimpleNamespace(config=config, root=root, seen=seen)
 
 
+@pytest.mark.parametrize("config", CONFIGS)
 def test_the_ranks_are_real_and_sharded(two):
     wrapper, stage, weight_share, moment_share = CONFIGS[two.config]
     assert metrics(two.root / "several")["world_size"] == 2
@@ -103,6 +125,7 @@ def test_the_ranks_are_real_and_sharded(two):
         assert seen["held_moments"] / seen["weights"] == pytest.approx(moment_share, abs=0.01)
 
 
+@pytest.mark.parametrize("config", CONFIGS)
 def test_data_is_prepared_once_and_each_pack_runs_once_an_epoch(two):
     first, second = (rank["several"] for rank in two.seen)
     assert (first["prepared"], second["prepared"]) == (True, False)
@@ -111,6 +134,7 @@ def test_data_is_prepared_once_and_each_pack_runs_once_an_epoch(two):
     assert sorted(first["items"] + second["items"]) == sorted([*range(packs)] * 3)
 
 
+@pytest.mark.parametrize("config", CONFIGS)
 @pytest.mark.parametrize("head", HEADS)
 def test_the_gradient_is_that_of_one_process(one, two, head):
     start = weights(one / f"{head}_start")
@@ -121,7 +145,7 @@ def test_the_gradient_is_that_of_one_process(one, two, head):
     assert metrics(two.root / head)["train_loss"] == pytest.approx(metrics(one / head)["train_loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["several", "checkpointing", "best", "lora", "demo", "sft"])
+@each_config("several", "checkpointing", "best", "lora", "demo", "sft")
 def test_a_run_does_not_depend_on_the_ranks(one, two, name):
     difference = (weights(two.root / name) - weights(one / name)).abs().max()
     print(f"{two.config}, {name}: largest weight difference {difference:.1e}")
@@ -137,14 +161,15 @@ def test_a_run_does_not_depend_on_the_ranks(one, two, name):
         assert scores(two.root / name) == pytest.approx(scores(one / name), abs=1e-5)
 
 
-@pytest.mark.parametrize("name", ["several", "lora", "bf16"])
+@each_config("several", "lora", "bf16")
 def test_resuming_is_exact(two, name):
     assert metrics(two.root / f"{name}_resumed")["resumed_from_step"] == 3
     assert torch.equal(weights(two.root / f"{name}_resumed"), weights(two.root / name))
 
 
-@pytest.mark.parametrize(("name", "reference"), [("bf16", "several"), ("lora_bf16", "lora")])
-def test_bf16_is_close(one, two, name, reference):
+@each_config("bf16", "lora_bf16")
+def test_bf16_is_close(one, two, name):
+    reference = {"bf16": "several", "lora_bf16": "lora"}[name]
     got, expected = metrics(two.root / name), metrics(one / reference)
     assert got["precision"] == "bfloat16"
     assert got["eval_loss"] != pytest.approx(expected["eval_loss"], rel=1e-6)
@@ -152,6 +177,7 @@ def test_bf16_is_close(one, two, name, reference):
     assert scores(two.root / name) == pytest.approx(scores(one / reference), abs=0.05)
 
 
+@pytest.mark.parametrize("config", CONFIGS)
 def test_every_rank_stops_at_an_infinite_loss_and_names_its_trace(two):
     for rank in two.seen:
         assert rank["infinite"]["code"] == 2

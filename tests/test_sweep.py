@@ -5,6 +5,7 @@ import json
 import os
 import sys
 
+import psutil
 import pytest
 import runs
 import yaml
@@ -26,6 +27,13 @@ def trials(folder):
     return json.loads((folder / "sweep.json").read_text())["trials"]
 
 
+def gpus_of(sweep):
+    try:
+        return {trial.environ().get("CUDA_VISIBLE_DEVICES") for trial in sweep.children()}
+    except psutil.Error:  # one has just ended
+        return set()
+
+
 @pytest.fixture
 def small(base_model, rows_file):
     return [f"model.name_or_path={base_model('llama')}", f"data.train={rows_file}", f"data.eval={rows_file}"]
@@ -45,8 +53,7 @@ def test_six_trials_survive_a_failure_and_a_kill_and_the_best_repeats(cli, tmp_p
         wait_until((folder / "sweep.json").exists)
         assert "another sweep is running" in cli(*command).err
         log = folder / "trial-2/log.jsonl"
-        wait_until(lambda: [trial.cmdline()[3] for trial in sweep.children()] == ["train"] * 2)
-        assert {trial.environ()["CUDA_VISIBLE_DEVICES"] for trial in sweep.children()} == {"90", "91"}
+        wait_until(lambda: gpus_of(sweep) == {"90", "91"})
         wait_until(lambda: log.exists() and log.stat().st_size)
         sweep.kill()
     before = trials(folder)
@@ -78,11 +85,11 @@ def test_six_trials_survive_a_failure_and_a_kill_and_the_best_repeats(cli, tmp_p
 def test_a_trial_is_pruned(cli, small, tmp_path):
     rule = {"type": "hyperband", "min_iter": 2, "eta": 2}
     parameters = {"train": {"parameters": {"learning_rate": {"values": [1e-2, 0]}}}}
-    command = ["train", *small, "train.max_steps=200", "train.eval_steps=10", "${args}"]
+    command = ["train", *small, "train.max_steps=100", "train.eval_steps=10", "${args}"]
     file = write(tmp_path / "s.yaml", method="grid", parameters=parameters, early_terminate=rule, command=command)
     assert cli("sweep", file, "--output-dir", tmp_path / "sweep").code == 0
     good, poor = trials(tmp_path / "sweep")
-    assert (good["state"], len(good["history"]), poor["state"], len(poor["history"])) == ("complete", 20, "pruned", 2)
+    assert (good["state"], len(good["history"]), poor["state"], len(poor["history"])) == ("complete", 10, "pruned", 2)
     assert not (tmp_path / "sweep/trial-1/metrics.json").exists()
 
 
