@@ -9,11 +9,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import prmtrain
-from prmtrain.commands import convert, inspect, score, sft, sweep, train
+from prmtrain.commands import convert, evaluate, export, inspect, score, sft, sweep, train
 from prmtrain.config.load import without_dashes
 from prmtrain.errors import InputError, suggest
 
-_COMMANDS = {"train": train, "convert": convert, "inspect": inspect, "score": score, "sft": sft, "sweep": sweep}
+_COMMANDS = {
+    "train": train,
+    "convert": convert,
+    "inspect": inspect,
+    "score": score,
+    "eval": evaluate,
+    "export": export,
+    "sft": sft,
+    "sweep": sweep,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,12 +1,22 @@
 """The one error for a user's mistake, and the wording that its messages share."""
 
 import difflib
+import logging
 import reprlib
 from collections.abc import Iterable
+
+logger = logging.getLogger(__name__)
 
 
 class InputError(ValueError):
     """Bad data, a bad recipe or a bad argument. The command line prints the message and exits 2."""
+
+
+def reject(message: str, on_invalid: str) -> None:
+    """Stop at a piece of bad input, or name it so that the caller may count it and go on."""
+    if on_invalid == "error":
+        raise InputError(message) from None
+    logger.warning("Skipped: %s", message)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Literal, Self, get_args
 
 import numpy as np
@@ -10,38 +11,42 @@ from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
 from prmtrain import ranks
-from prmtrain.config.recipe import DEFAULT_MAX_TOKENS, DType, OnInvalid, Recipe
+from prmtrain.config.recipe import DEFAULT_MAX_TOKENS, DType, ModelFormat, OnInvalid, Recipe
 from prmtrain.config.section import validate
-from prmtrain.config.spec import SPEC_FILE
-from prmtrain.data.read import reject
 from prmtrain.encoding.encoder import Encoder
-from prmtrain.errors import InputError, brief
-from prmtrain.evaluation.steps import step_scores
-from prmtrain.model.architecture import length_limit
+from prmtrain.errors import InputError, brief, reject
+from prmtrain.evaluation.steps import calibrated, step_scores
+from prmtrain.model.architecture import is_causal, length_limit
 from prmtrain.model.batch import make_batch
 from prmtrain.model.check import checked_forward
 from prmtrain.model.hardware import default_device, prefers_bf16
 from prmtrain.model.heads import class_probabilities
-from prmtrain.model.load import ModelSource
+from prmtrain.model.published import ScoringSource
 from prmtrain.packing.plan import make_packs
+from prmtrain.rewards import Reward, Splitter
+from prmtrain.serving import Server
 from prmtrain.types import AGGREGATES, Aggregate, EncodedTrace, Pack, ScoredTrace, Trace
 
 
 class PRM:
     """A process reward model. Make one with `PRM.from_pretrained`."""
 
-    def __init__(self, source: ModelSource, settings: Recipe, device: torch.device) -> None:
-        if source.spec is None:
-            raise InputError(
-                f"{source.name} is not a trained PRM: it has no {SPEC_FILE}. Train one from it with `prmtrain train`."
-            )
-        self._spec = source.spec
+    def __init__(
+        self, source: ScoringSource, settings: Recipe, device: torch.device | None, server: str | None = None
+    ) -> None:
+        self._spec = source.scoring_spec
         self._encoder = Encoder(source.tokenizer, self._spec)
         self._limit = length_limit(source.config, source.tokenizer)
         self._max_tokens = settings.packing.max_tokens
+        self._server = None if server is None else Server(server, self._spec)
+        if self._server is not None:
+            if not is_causal(source.config):
+                raise InputError(f"{source.name} reads in both directions, so one pass cannot score all its steps.")
+            return
+        device = device or default_device()
         dtype = getattr(torch, settings.model.dtype or ("bfloat16" if prefers_bf16(device) else "float32"))
         kernel = settings.model.attn_implementation
-        self._model = source.model(self._spec, dtype=dtype, attn_implementation=kernel, device=device)
+        self._model = source.scoring_model(dtype=dtype, attn_implementation=kernel, device=device)
         self._model.to(device)
         self._forward = checked_forward(self._model, settings.packing.layout)
 
@@ -57,15 +62,41 @@ class PRM:
         revision: str | None = None,
         attn_implementation: str | None = None,
         trust_remote_code: bool = False,
+        format: ModelFormat | None = None,
+        instruction: str | None = None,
+        server: str | None = None,
     ) -> Self:
-        """Load a PRM from a folder or the Hub. The arguments mean what the recipe keys of the same names mean."""
+        """Load a PRM from a folder or the Hub. The arguments mean what the recipe keys of the same names mean.
+
+        `format` names a published PRM's layout where it cannot be detected, and `instruction` is a FoVer model's task.
+        With `server`, the address of a vLLM server that has this model, no weights are loaded.
+        """
         sections = {
             "model": {"dtype": dtype, "attn_implementation": attn_implementation},
             "packing": {"layout": layout, "max_tokens": max_tokens},
         }
         settings = validate(Recipe, sections, "PRM.from_pretrained")
-        source = ModelSource(os.fspath(name_or_path), revision=revision, trust_remote_code=trust_remote_code)
-        return cls(source, settings, default_device() if device is None else torch.device(device))
+        options = {"revision": revision, "trust_remote_code": trust_remote_code}
+        source = ScoringSource(os.fspath(name_or_path), format=format, instruction=instruction, **options)
+        return cls(source, settings, None if device is None else torch.device(device), server)
+
+    @property
+    def aggregate(self) -> Aggregate:
+        """How a solution's score is made of its steps' scores, unless a call says otherwise."""
+        return self._spec.aggregate
+
+    def reward_function(
+        self,
+        *,
+        splitter: Splitter = "blank_line",
+        aggregate: Aggregate | None = None,
+        unscored: float | None = 0.0,
+        problem_column: str | None = None,
+    ) -> Reward:
+        """A reward for TRL's `GRPOTrainer`. `unscored` is that of a completion that is empty or too long to read."""
+        self.score_traces([], aggregate=aggregate)  # checks it
+        score = partial(self.score_traces, aggregate=aggregate, on_invalid="skip")
+        return Reward(score, splitter, unscored, problem_column)
 
     def score(self, problem: str, steps: Sequence[str], *, aggregate: Aggregate | None = None) -> ScoredTrace:
         """Score one solution. `aggregate` defaults to the one saved with the model."""
@@ -93,6 +124,8 @@ class PRM:
         traces = list(traces)
         encoded = self._encoder.encode(traces, with_targets=False)
         rows = [row for row in encoded if self._fits(traces[row.trace], row, on_invalid)]
+        if not rows:
+            return []
         probabilities = self._probabilities(traces, rows, progress)
         return [self._scored(traces[row.trace], probabilities[row.trace], aggregate) for row in rows]
 
@@ -109,13 +142,16 @@ class PRM:
     def _scored(self, trace: Trace, probabilities: NDArray[np.float64], aggregate: Aggregate) -> ScoredTrace:
         if not np.isfinite(probabilities).all():
             raise InputError(f"{_name(trace)}: the model's output is not finite.")
+        probabilities = calibrated(probabilities, self._spec.score_neutral_as, self._spec.temperature)
         scores = step_scores(probabilities, self._spec.score_neutral_as).tolist()
         by_class = dict(zip(self._spec.classes, probabilities.T.tolist(), strict=True))
         return ScoredTrace(trace, scores, AGGREGATES[aggregate](scores), step_probabilities=by_class)
 
     def _probabilities(
         self, traces: list[Trace], encoded: list[EncodedTrace], progress: bool
-    ) -> list[NDArray[np.float64]]:
+    ) -> dict[int, NDArray[np.float64]]:
+        if self._server is not None:
+            return self._server.probabilities(encoded, progress)
         layout = self._forward.layout
         packs = make_packs(encoded, [trace.problem for trace in traces], layout=layout, max_tokens=self._max_tokens)
         starts = np.cumsum([0, *(len(trace.steps) for trace in traces)])
@@ -123,7 +159,7 @@ class PRM:
         for pack, probabilities in zip(packs, self._run(packs, progress), strict=True):
             trace, step, marker = pack.owners.T
             table[starts[trace] + step] = probabilities[marker]
-        return np.split(table, starts[1:])[:-1]
+        return dict(enumerate(np.split(table, starts[1:])))
 
     @torch.inference_mode()
     def _run(self, packs: list[Pack], progress: bool) -> list[NDArray[np.float64]]:
@@ -136,10 +172,8 @@ class PRM:
 class LaunchedPRM(PRM):
     """A PRM in every process of a launch. All score the same traces; each computes a share of the packs."""
 
-    def __init__(self, name: str, settings: Recipe) -> None:
-        device, model = ranks.own_device(), settings.model
-        ranks.join(device)
-        source = ModelSource(name, revision=model.revision, trust_remote_code=model.trust_remote_code)
+    def __init__(self, source: ScoringSource, settings: Recipe) -> None:
+        ranks.join(device := ranks.own_device())
         super().__init__(source, settings, device)
 
     def _run(self, packs: list[Pack], progress: bool) -> list[NDArray[np.float64]]:

@@ -22,13 +22,18 @@ def add_input_arguments(parser: ArgumentParser, keys: tuple[str, ...]) -> None:
     parser.set_defaults(keys=keys)
 
 
-def input_settings(arguments: Namespace, recipe_name: str | None = None) -> Recipe:
-    """The settings as a recipe whose one training source is the input."""
+def given_settings(arguments: Namespace, recipe_name: str | None = None) -> Recipe:
     flags = [] if arguments.on_invalid is None else [f"data.on_invalid={arguments.on_invalid}"]
     recipe = load_recipe(recipe_name, [*arguments.overrides, *flags])
     for key in (override.partition("=")[0] for override in arguments.overrides):
         if not any(f"{key}.".startswith(f"{taken}.") for taken in arguments.keys):
             raise InputError(f"{key} has no effect on `{arguments.command}`, which takes {', '.join(arguments.keys)}.")
+    return recipe
+
+
+def input_settings(arguments: Namespace, recipe_name: str | None = None) -> Recipe:
+    """The settings as a recipe whose one training source is the input."""
+    recipe = given_settings(arguments, recipe_name)
     given = {"path": arguments.input, "format": arguments.format, "split": arguments.split, "subset": arguments.subset}
     data = {"train": (validate(Source, given, "INPUT"),), "eval": (), "eval_fraction": 0.0}
     return recipe.model_copy(update={"data": recipe.data.model_copy(update=data)})

@@ -8,19 +8,21 @@ from collections import Counter
 from contextlib import redirect_stdout
 
 from prmtrain.commands.inputs import add_input_arguments, input_settings
+from prmtrain.commands.models import SCORING_KEYS, add_model_arguments, load_prm, model_source
+from prmtrain.data.formats.samples import NO_STEPS
 from prmtrain.data.read import describe_counts, read_source
+from prmtrain.data.sources import list_source
 from prmtrain.errors import InputError
 from prmtrain.files import open_output, write_row
 from prmtrain.types import AGGREGATES
 
 logger = logging.getLogger(__name__)
 
-_MODEL_KEYS = ("dtype", "revision", "attn_implementation", "trust_remote_code")
-
 
 def configure(parser: ArgumentParser) -> None:
-    add_input_arguments(parser, ("packing", "data.prm800k", "data.on_invalid", *(f"model.{k}" for k in _MODEL_KEYS)))
-    parser.add_argument("--model", required=True, help="a trained PRM: a folder or a Hub id")
+    add_input_arguments(parser, SCORING_KEYS)
+    parser.add_argument("--model", required=True, help="a trained or a published PRM: a folder or a Hub id")
+    add_model_arguments(parser)
     parser.add_argument(
         "--aggregate", choices=list(AGGREGATES), help="step scores to one score (default: the model's, usually min)"
     )
@@ -31,15 +33,16 @@ def run(arguments: Namespace) -> None:
     settings = input_settings(arguments)
     data = settings.data
     counts: Counter[str] = Counter()
-    traces = list(read_source(data.train[0], counts, on_invalid=data.on_invalid, options=data.prm800k))
+    listing = list_source(data.train[0])
+    traces = list(read_source(listing, counts, on_invalid=data.on_invalid, options=data.prm800k))
+    if counts[NO_STEPS]:
+        raise InputError(f"{arguments.input} has {counts[NO_STEPS]:,} samples without steps, which no model can score.")
     output = arguments.output if os.environ.get("RANK", "0") == "0" else os.devnull
     with (
         open_output(output) as stream,
         redirect_stdout(sys.stderr),
     ):  # opened first, so that a bad path wastes no scoring
-        from prmtrain.scoring import LaunchedPRM
-
-        prm = LaunchedPRM(arguments.model, settings)
+        prm = load_prm(model_source(arguments.model, arguments, settings, [listing]), arguments, settings)
         scored = prm.score_traces(traces, aggregate=arguments.aggregate, on_invalid=data.on_invalid, progress=True)
         counts["overlong_traces_skipped"] = len(traces) - len(scored)
         if not scored:

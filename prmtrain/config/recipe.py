@@ -23,7 +23,22 @@ DEFAULT_MAX_LENGTH = 2048
 DEFAULT_MAX_TOKENS = 2048
 
 TemplateName = Literal["plain", "babelscape", "qwen", "fover"]
-FormatName = Literal["trace", "prm800k", "prm800k_candidates", "fover", "trl", "math_shepherd", "processbench"]
+FormatName = Literal[
+    "trace",
+    "prm800k",
+    "prm800k_candidates",
+    "fover",
+    "trl",
+    "math_shepherd",
+    "processbench",
+    "bigbench_mistake",
+    "prmbench",
+    "prm800k_scored",
+    "search_and_learn",
+    "qwen_samples",
+    "gsm8k_solutions",
+]
+ModelFormat = Literal["qwen", "skywork", "math-shepherd", "rlhflow", "fover", "babelscape", "trl", "judge"]
 NeutralPolicy = Literal["positive", "negative", "ignore", "class"]
 OnInvalid = Literal["error", "skip"]
 DType = Literal["float32", "bfloat16"]

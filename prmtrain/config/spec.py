@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Final, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 from prmtrain.config.section import Section, validate
 from prmtrain.errors import InputError
@@ -39,6 +39,8 @@ class Template(Section):
     """Start with the special tokens that the tokenizer puts before a text."""
     strip: bool = False
     """Remove white space around the problem and each step."""
+    tokenise_apart: bool = Field(default=False, exclude_if=lambda apart: not apart)
+    """Tokenise the prefix or separator, the step and the marker each as a text of its own, as some trainers do."""
 
     @model_validator(mode="after")
     def _check_placeholders(self) -> Self:
@@ -71,7 +73,9 @@ class PRMSpec(Section):
     label_token_ids: tuple[int, ...] = ()
     score_neutral_as: Side = "positive"
     aggregate: Aggregate = "min"
-    base_in_4bit: bool = False
+    temperature: PositiveFloat = Field(default=1.0, exclude_if=lambda temperature: temperature == 1)
+    """Divides the logit of every step's score."""
+    base_in_4bit: bool = Field(default=False, exclude_if=lambda quantised: not quantised)
     """The model is an adapter that was trained over 4-bit weights, and scores the same only over those."""
 
     @model_validator(mode="after")
@@ -93,8 +97,7 @@ class PRMSpec(Section):
         return self
 
     def save(self, folder: Path) -> None:
-        unused = set() if self.base_in_4bit else {"base_in_4bit"}
-        write_json(folder / SPEC_FILE, self.model_dump(mode="json", exclude=unused))
+        write_json(folder / SPEC_FILE, self.model_dump(mode="json"))
 
     @classmethod
     def load(cls, path: Path) -> Self:

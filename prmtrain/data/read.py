@@ -11,7 +11,7 @@ from prmtrain.data.formats import READERS, detect, require_fields
 from prmtrain.data.formats.base import Reader
 from prmtrain.data.rows import Row
 from prmtrain.data.sources import Listing, list_source
-from prmtrain.errors import InputError, brief
+from prmtrain.errors import InputError, brief, reject
 from prmtrain.types import Trace
 
 logger = logging.getLogger(__name__)
@@ -50,13 +50,6 @@ def read_source(
             counts["empty_files_skipped"] += 1
     if not found:
         raise InputError(f"{source.path} gave no traces ({describe_counts(counts)}).")
-
-
-def reject(message: str, on_invalid: OnInvalid) -> None:
-    """Stop at a piece of bad input, or name it so that the caller may count it and go on."""
-    if on_invalid == "error":
-        raise InputError(message) from None
-    logger.warning("Skipped: %s", message)
 
 
 def describe_counts(counts: Mapping[str, int]) -> str:

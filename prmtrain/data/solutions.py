@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import chain
 
 from prmtrain.config.recipe import OnInvalid, PRM800KOptions
-from prmtrain.data.read import describe_counts, read_source, reject
+from prmtrain.data.read import describe_counts, read_source
 from prmtrain.data.rows import Row
 from prmtrain.data.sources import Listing, Table
-from prmtrain.errors import InputError, brief
+from prmtrain.errors import InputError, brief, reject
 from prmtrain.types import WRONG, Trace, class_of
 
 logger = logging.getLogger(__name__)

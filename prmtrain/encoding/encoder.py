@@ -35,12 +35,11 @@ class Encoder:
         self._pieces = PieceTokenizer(tokenizer)
         self._template = template = spec.template
         self._num_classes = len(spec.classes)
-        if tuple(self._pieces.encode_text(template.marker)) != spec.marker_ids:
+        if tuple(self._pieces.marker_ids(template)) != spec.marker_ids:
             raise InputError("the tokenizer is not the one this PRM was trained with: its step marker has other ids.")
         self._bos = self._pieces.bos_ids() if template.add_bos else []
         self._marker_offset = len(spec.marker_ids) if template.read_at == "first" else 1
-        self._first = _PLACEHOLDER.split(template.prefix + template.step)
-        self._later = _PLACEHOLDER.split(template.separator + template.step)
+        self._marker_ids = list(spec.marker_ids)
 
     def encode(self, traces: Sequence[Trace], *, with_targets: bool = True) -> Iterator[EncodedTrace]:
         """Encode every step of every trace. A label has a mass of 1; an unlabelled step has none."""
@@ -61,7 +60,11 @@ class Encoder:
                 )
 
     def _tokenise(self, segments: list[_Segment]) -> dict[_Segment, Ints]:
-        rendered = [self._render(segment) for segment in segments]
+        template = self._template
+        if template.tokenise_apart:
+            return {segment: self._tokenise_apart(segment) for segment in segments}
+        first, later = (_PLACEHOLDER.split(before + template.step) for before in (template.prefix, template.separator))
+        rendered = [self._render(segment, later if segment[0] is None else first) for segment in segments]
         endings = self._pieces.encode_with_marker([pieces[-1] for pieces in rendered], self._template.marker)
         tokens = {}
         for segment, pieces, ending in zip(segments, rendered, endings, strict=True):
@@ -70,12 +73,19 @@ class Encoder:
             tokens[segment] = np.array(opening + middle + ending, dtype=np.int32)
         return tokens
 
-    def _render(self, segment: _Segment) -> list[Piece]:
+    def _tokenise_apart(self, segment: _Segment) -> Ints:
+        template, ids = self._template, [] if segment[0] is None else list(self._bos)
+        for text in (template.separator if segment[0] is None else template.prefix, template.step):
+            opening, *rest = self._render(segment, _PLACEHOLDER.split(text))
+            ids += [token for part in self._pieces.encode([Piece(opening.text, opens=True), *rest]) for token in part]
+        return np.array(ids + self._marker_ids, dtype=np.int32)
+
+    def _render(self, segment: _Segment, parts: list[str]) -> list[Piece]:
         """A segment's text up to its marker, cut inside every special token that the data, not the template, spell."""
         problem, number, step = segment
         values = {"{problem}": problem or "", "{step}": step, "{n}": str(number)}
         text, filled = "", []
-        for part in self._later if problem is None else self._first:
+        for part in parts:
             if part in values:
                 part = values[part].strip() if self._template.strip else values[part]
                 filled.append((len(text), len(text) + len(part)))

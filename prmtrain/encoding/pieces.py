@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from prmtrain.config.spec import Template
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
@@ -25,7 +27,7 @@ class PieceTokenizer:
         self._special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
         # SentencePiece puts a space before every text. Tokenising after an anchor keeps it out of later pieces.
         self._anchor_ids, alone, joined = self._ids([_ANCHOR, "a", _ANCHOR + "a"])
-        self._needs_anchor = joined != self._anchor_ids + alone
+        self.needs_anchor = joined != self._anchor_ids + alone
 
     def bos_ids(self) -> list[int]:
         """The special tokens that the tokenizer puts before a text."""
@@ -46,8 +48,11 @@ class PieceTokenizer:
         """The ids of a text in the middle of a sequence."""
         return self.encode([Piece(text)])[0]
 
+    def marker_ids(self, template: Template) -> list[int]:
+        return self.encode([Piece(template.marker, opens=template.tokenise_apart)])[0]
+
     def encode(self, pieces: Sequence[Piece]) -> list[list[int]]:
-        anchored = [self._needs_anchor and not piece.opens for piece in pieces]
+        anchored = [self.needs_anchor and not piece.opens for piece in pieces]
         encoded = self._ids([_ANCHOR * anchor + piece.text for piece, anchor in zip(pieces, anchored, strict=True)])
         size = len(self._anchor_ids)
         for index, ids in enumerate(encoded):

@@ -7,6 +7,7 @@ stored as plain text in `prm.json`. So nothing can rewrite an earlier turn, or t
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from os.path import commonprefix
 from typing import TYPE_CHECKING
 
@@ -26,11 +27,9 @@ _BABELSCAPE = Template(
 )
 _QWEN_SYSTEM = r"Please reason step by step, and put your final answer within \boxed{}."
 _QWEN_MARKER = "<extra_0>"
-# The last heading is misspelt in FoVer's format too.
-_FOVER_OPENING = (
-    "** Problem **\n{problem}\n\n** Task **\n"
+_OUR_INSTRUCTION = (
     'You will get a solution one step at a time. Answer each step with one word: "{correct}" if it holds, '
-    '"{wrong}" if it does not.\n\n** Sotluion **\n'
+    '"{wrong}" if it does not.'
 )
 _CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -44,13 +43,29 @@ def named_template(name: TemplateName, tokenizer: PreTrainedTokenizerBase, *, co
         return _plain(tokenizer)
     if name == "babelscape":
         return _BABELSCAPE
+    if name == "qwen":
+        return _from_chat_template(tokenizer, lambda: _qwen(tokenizer))
+    return dialogue(tokenizer, fover_opening(_OUR_INSTRUCTION.format(correct=correct, wrong=wrong)), correct)
+
+
+def fover_opening(instruction: str) -> str:
+    """The last heading is misspelt in FoVer's format too."""
+    return f"** Problem **\n{{problem}}\n\n** Task **\n{instruction}\n\n** Sotluion **\n"
+
+
+def dialogue(tokenizer: PreTrainedTokenizerBase, opening: str, correct: str) -> Template:
+    """One user turn for each step, the first after `opening`, and each answered with the word `correct`."""
+    return _from_chat_template(tokenizer, lambda: _dialogue(tokenizer, opening, correct))
+
+
+def _from_chat_template(tokenizer: PreTrainedTokenizerBase, build: Callable[[], Template]) -> Template:
     if not tokenizer.chat_template:
-        logger.info("The tokenizer has no chat template, so the %s template uses ChatML turns.", name)
+        logger.info("The tokenizer has no chat template, so the template uses ChatML turns.")
     try:
-        template = _qwen(tokenizer) if name == "qwen" else _fover(tokenizer, correct, wrong)
+        template = build()
     except (TemplateError, ValueError) as error:
         raise InputError(
-            f"the {name} template cannot be built from this tokenizer's chat template ({first_line(error)}). "
+            f"the template cannot be built from this tokenizer's chat template ({first_line(error)}). "
             "Write the template out under prm.template."
         ) from error
     strips = " {step} " not in _chat(tokenizer, [("user", " {step} ")])
@@ -74,9 +89,9 @@ def _qwen(tokenizer: PreTrainedTokenizerBase) -> Template:
     return Template(prefix=text[: text.index("{step}")], marker=_QWEN_MARKER)
 
 
-def _fover(tokenizer: PreTrainedTokenizerBase, correct: str, wrong: str) -> Template:
+def _dialogue(tokenizer: PreTrainedTokenizerBase, opening: str, correct: str) -> Template:
     """Every earlier verdict reads `correct`, in training too: gold verdicts would give later labels away."""
-    first = ("user", _FOVER_OPENING.replace("{correct}", correct).replace("{wrong}", wrong) + "{step}")
+    first = ("user", opening + "{step}")
     _, header = _chat(tokenizer, [first], prompt=True).split("{step}")
     prefix, between, _ = _chat(tokenizer, [first, ("assistant", correct), ("user", "{step}")]).split("{step}")
     # A reasoning model's prompt may go on to open a thinking block, which earlier turns lack.

@@ -1,1 +1,1 @@
-"""Metrics over scored steps."""
+"""Metrics over scored traces, and their report. Nothing here needs a model."""

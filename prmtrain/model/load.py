@@ -124,6 +124,7 @@ class ModelSource:
         seed: int = 0,
         device: torch.device | None = None,
         trainable: bool = False,
+        dequantise: bool = False,
     ) -> PreTrainedModel:
         """The stock model for the spec's head, or a language model, inside its adapter if it has one.
 
@@ -140,6 +141,8 @@ class ModelSource:
         if (weights := self._file(lora.WEIGHTS_FILE)) is None:
             raise InputError(f"{self.name} has no {lora.WEIGHTS_FILE}.")
         base = self._base._whole_model(spec, dropout, seed, options, quiet=True)
+        if dequantise and spec is not None and spec.base_in_4bit:  # merged into 4 bits, the adapter would be rounded
+            base = base.dequantize(dtype)
         with self._loading("adapter"):
             return lora.load_adapter(base, weights.parent, trainable=trainable)
 

@@ -59,7 +59,8 @@ def _spec(recipe: Recipe, source: ModelSource) -> PRMSpec:
         raise InputError(f"the template uses a token that was added to {source.name}'s tokenizer but not to its model.")
 
     values: dict[str, Any] = {"head": head, "classes": classes, "template": template}
-    values["marker_ids"] = _ids(pieces, template.marker, "the step marker")
+    _ids(pieces, template.marker, "the step marker")
+    values["marker_ids"] = pieces.marker_ids(template)
     if head == "label_token":
         space = " " if template.separator.startswith(f" {words.correct}") else ""  # as the chat template writes it
         ids = [_ids(pieces, space + getattr(words, name), f"prm.label_tokens.{name}")[0] for name in classes]

@@ -5,8 +5,15 @@ from functools import lru_cache
 from typing import Any
 
 from prmtrain.data.formats.base import Reader
+from prmtrain.data.formats.benchmarks import BigBenchMistakeReader, PRMBenchReader
 from prmtrain.data.formats.math_shepherd import MathShepherdReader
 from prmtrain.data.formats.prm800k import CandidateReader, RawReader
+from prmtrain.data.formats.samples import (
+    GSM8KSolutionsReader,
+    PRM800KScoredReader,
+    QwenSamplesReader,
+    SearchAndLearnReader,
+)
 from prmtrain.data.formats.stepwise import FoVerReader, ProcessBenchReader, TraceReader, TRLReader
 from prmtrain.errors import InputError, brief, suggest
 
@@ -19,6 +26,12 @@ READERS: dict[str, type[Reader]] = {
     "prm800k": RawReader,
     "prm800k_candidates": CandidateReader,
     "math_shepherd": MathShepherdReader,
+    "bigbench_mistake": BigBenchMistakeReader,
+    "prmbench": PRMBenchReader,
+    "search_and_learn": SearchAndLearnReader,
+    "qwen_samples": QwenSamplesReader,
+    "gsm8k_solutions": GSM8KSolutionsReader,
+    "prm800k_scored": PRM800KScoredReader,
 }
 _OPTIONAL_LABELS = {reader.optional_labels for reader in READERS.values()}
 
@@ -59,4 +72,6 @@ def require_fields(fields: Collection[str], name: str) -> None:
 
 def _likeness(reader: type[Reader], fields: Collection[str]) -> tuple[bool, int]:
     found = sum(key in fields for key in reader.fields)
+    if reader is PRM800KScoredReader and ("steps" in fields or "solution_steps" in fields):
+        return False, 0
     return found == len(reader.fields), found

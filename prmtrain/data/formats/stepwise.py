@@ -1,5 +1,6 @@
 """Formats with one solution per row and its steps in a list."""
 
+import re
 from dataclasses import replace
 from typing import ClassVar
 
@@ -7,6 +8,8 @@ from prmtrain.data.formats.base import Reader, get, get_integer
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError
 from prmtrain.types import TRACE_FORMAT_VERSION, Label, Trace
+
+_FOVER_TASK = re.compile(r".*\n\n\*\* Task \*\*\n(.*?)\n\n\*\* Sotluion \*\*\n", re.DOTALL)
 
 
 class _ListReader(Reader):
@@ -50,6 +53,15 @@ class FoVerReader(_ListReader):
     fields = ("problem", "solution_steps", "error_labels")
     optional_labels = "error_labels"
     unused = ("messages", "messages_for_prediction")  # the same text again, as a conversation
+
+
+def fover_instruction(row: Row | None) -> str | None:
+    """The task's text in the first turn of a row's conversation, if it has one."""
+    try:
+        turn = next(turn for turn in row.fields["messages"] if turn["role"] == "user")  # type: ignore[union-attr]
+        return found[1] if (found := _FOVER_TASK.match(turn["content"])) else None
+    except (AttributeError, KeyError, TypeError, StopIteration):
+        return None
 
 
 class ProcessBenchReader(Reader):

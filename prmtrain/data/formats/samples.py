@@ -1,0 +1,120 @@
+"""Sampled solutions for best-of-N. They have outcomes or gold answers, often scores, and no step labels."""
+
+from collections.abc import Collection
+from typing import Any
+
+from prmtrain.data.formats.base import Reader, answer_text, get
+from prmtrain.data.rows import Row
+from prmtrain.errors import InputError, brief
+from prmtrain.types import Trace
+
+NO_STEPS = "samples_without_steps"  # a count; such samples cannot be scored again
+
+
+class PRM800KScoredReader(Reader):
+    """PRM800K's scored samples cut down to their scores. With their steps, they are traces."""
+
+    fields = ("problem", "is_correct")
+
+    def read(self, row: Row) -> list[Trace]:
+        if not (steps := get(row.fields, "steps", list, optional=True)):
+            self.counts[NO_STEPS] += 1
+        fields = row.fields
+        extra = {key: value for key, value in fields.items() if key not in ("problem", "steps", "answer", "id")}
+        name, answer = fields.get("id") or row.default_id, answer_text(fields, "answer")
+        return [
+            Trace(get(fields, "problem", str), steps or [""], id=name, answer=answer, extra=extra, origin=row.origin)
+        ]
+
+
+class _ManyReader(Reader):
+    """Each row holds a problem and all its samples."""
+
+    def sample(self, row: Row, name: object, steps: list[str], extra: dict[str, Any], **known: Any) -> Trace:
+        shared = {k: v for k, v in row.fields.items() if isinstance(v, str | int | float) and self.passes_on(k)}
+        problem = get(row.fields, self.fields[0], str)
+        return Trace(problem, steps, id=f"{row.default_id}/{name}", extra=shared | extra, origin=row.origin, **known)
+
+    def passes_on(self, key: str) -> bool:
+        return key not in (*self.fields, "solution", "gt_cot", "query", "system", "answer") and not key.startswith(
+            "pred"
+        )
+
+
+class SearchAndLearnReader(_ManyReader):
+    """Steps end at blank lines, as they did for the scores, so a chat header counts as a step."""
+
+    fields = ("problem", "completions", "scores")
+
+    def read(self, row: Row) -> list[Trace]:
+        texts, scores = _columns(row.fields, "completions", "scores")
+        gold, traces = answer_text(row.fields, "answer"), []
+        for place, (text, own) in enumerate(zip(texts, scores, strict=True)):
+            steps = _text(text, f"completion {place}").split("\n\n")
+            if not isinstance(own, list) or len(own) != len(steps):
+                raise InputError(f"completion {place} has {len(steps)} steps, but its scores are {brief(own)}")
+            traces.append(self.sample(row, place, steps, {"step_scores": own}, gold_answer=gold))
+        return traces
+
+
+class QwenSamplesReader(_ManyReader):
+    """Qwen2.5-Math's evaluation output: `score` is each sample's outcome, and `pred_score` a reward model's logit."""
+
+    fields = ("question", "response", "pred", "score")
+
+    def read(self, row: Row) -> list[Trace]:
+        rated = ["pred_score"] if "pred_score" in row.fields else []
+        traces, gold = [], answer_text(row.fields, "gt")
+        for place, (text, answer, correct, *reward) in enumerate(
+            zip(*_columns(row.fields, "response", "pred", "score", *rated), strict=True)
+        ):
+            if not isinstance(correct, bool):
+                raise InputError(f"'score' must hold true or false for each sample, not {brief(correct)}")
+            extra = {"pred_score": each[0] if isinstance(each, list) and len(each) == 1 else each for each in reward}
+            known = {
+                "answer": str(answer) if answer not in (None, "") else None,
+                "gold_answer": gold,
+                "correct": correct,
+            }
+            traces.append(self.sample(row, place, _text(text, f"response {place}").split("\n\n"), extra, **known))
+        return traces
+
+    def passes_on(self, key: str) -> bool:
+        return key != "gt" and super().passes_on(key)
+
+
+class GSM8KSolutionsReader(_ManyReader):
+    """GSM8K's model solutions: one object for each generator. Every line is a step, and the last reads `A: ...`."""
+
+    fields = ("question", "ground_truth")
+
+    def read(self, row: Row) -> list[Trace]:
+        gold, traces = _after_a(get(row.fields, "ground_truth", str)), []
+        for name, sample in row.fields.items():
+            if isinstance(sample, dict):
+                text, correct = get(sample, "solution", str, within=name), get(sample, "is_correct", bool, within=name)
+                known = {"answer": _after_a(text), "gold_answer": gold, "correct": correct}
+                scores = {key: value for key, value in sample.items() if key not in ("solution", "is_correct")}
+                traces.append(self.sample(row, name, text.split("\n"), {"generator": name, **scores}, **known))
+        if not traces:
+            raise InputError("the row has no object with a 'solution' and 'is_correct'")
+        return traces
+
+
+def _after_a(text: str) -> str | None:
+    last = text.rpartition("\n")[2]
+    return last.removeprefix("A:").strip() if last.startswith("A:") else None
+
+
+def _columns(fields: Any, *keys: str) -> Collection[list[Any]]:
+    columns = [get(fields, key, list) for key in keys]
+    if len({len(column) for column in columns}) > 1 or not columns[0]:
+        sizes = ", ".join(f"{len(column)} in {key!r}" for key, column in zip(keys, columns, strict=True))
+        raise InputError(f"there must be one item for each sample, and at least one, but there are {sizes}")
+    return columns
+
+
+def _text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{name} must be a string, not {brief(value)}")
+    return value

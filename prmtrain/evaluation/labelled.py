@@ -1,0 +1,176 @@
+"""Metrics against step labels: FoVer's AUROC, ProcessBench's first error, PRMBench's score, and calibration."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prmtrain.errors import InputError
+from prmtrain.evaluation.figures import Bootstrap, Figure, Figures
+from prmtrain.evaluation.samples import CLASS_FIELD, Floats, Ints, Samples
+from prmtrain.evaluation.steps import tempered
+from prmtrain.types import THRESHOLD
+
+BINS = 10
+_TEMPERATURES = (0.01, 100.0)
+
+Bools = NDArray[np.bool_]
+
+
+def label_figures(samples: Samples, bootstrap: Bootstrap, *, threshold: float, temperature: float | None) -> Figures:
+    scores, labels, known = labelled_steps(samples)
+    if not len(scores):
+        return {}
+    problem, right = samples.problem[samples.owner[known]], labels >= THRESHOLD
+    lowest, clean, rated = instances(samples)
+    figures: Figures = {
+        ("step_level", "auroc"): _auroc(scores, right, problem, bootstrap, "steps"),
+        ("instance_level", "auroc"): _auroc(lowest, clean, samples.problem[rated], bootstrap, "solutions"),
+        **_first_error(samples, bootstrap, threshold),
+        ("prmscore",): _prmscore(scores, right, problem, bootstrap),
+        **_calibration(scores, labels, problem, bootstrap, ""),
+    }
+    if temperature is not None:
+        figures |= _calibration(tempered(scores, temperature), labels, problem, bootstrap, "_with_temperature")
+    names, of_trace = samples.groups.get(CLASS_FIELD, ([], samples.problem))
+    of_step = of_trace[samples.owner[known]]
+    for index, name in sorted(enumerate(names), key=lambda pair: pair[1]):
+        if (own := of_step == index).any():
+            figures["prmscore_by_class", name] = _prmscore(scores[own], right[own], problem[own], bootstrap)
+    return figures
+
+
+def labelled_steps(samples: Samples) -> tuple[Floats, Floats, Bools]:
+    known = ~np.isnan(samples.labels) & ~np.isnan(samples.scores)
+    return samples.scores[known], samples.labels[known], known
+
+
+def instances(samples: Samples) -> tuple[Floats, Bools, Bools]:
+    """Of each trace with a label: its lowest score, unlabelled steps included, and whether no label says wrong."""
+    rated = np.logical_or.reduceat(labelled_steps(samples)[2], samples.starts)
+    clean = ~np.logical_or.reduceat(samples.labels < THRESHOLD, samples.starts)
+    return samples.aggregated("min")[rated], clean[rated], rated
+
+
+def _auroc(scores: Floats, positive: Bools, problem: Ints, bootstrap: Bootstrap, unit: str) -> Figure:
+    levels, level = np.unique(scores, return_inverse=True)
+    cell = 2 * level + positive
+
+    def metric(weights: Floats) -> Any:
+        negatives, positives = np.bincount(cell, weights[problem], 2 * len(levels)).reshape(-1, 2).T
+        return positives @ (np.cumsum(negatives) - negatives / 2) / (positives.sum() * negatives.sum())
+
+    return bootstrap.measure(metric, f"all the labelled {unit} are {'correct' if positive.all() else 'wrong'}")[0]
+
+
+def first_error_ranges(samples: Samples) -> tuple[Floats, Floats, Ints]:
+    """For each trace whose first error the labels settle: the thresholds from `low` and below `high` find it.
+
+    `low` is minus infinity for a trace with no error. The third array has the traces' indices.
+    """
+    starts, size = samples.starts, len(samples.labels)
+    places = np.arange(size)
+    stop = np.minimum.reduceat(np.where(samples.labels >= THRESHOLD, size, places), starts)  # wrong, or unlabelled
+    before = np.where(places < stop[samples.owner], samples.scores, np.inf)
+    clean, at = stop == size, np.minimum(stop, size - 1)
+    settled = (clean | (samples.labels[at] < THRESHOLD)) & ~np.isnan(samples.scores[starts])
+    low = np.where(clean, -np.inf, samples.scores[at])
+    return low[settled], np.minimum.reduceat(before, starts)[settled], np.flatnonzero(settled)
+
+
+def _first_error(samples: Samples, bootstrap: Bootstrap, threshold: float) -> Figures:
+    low, high, traces = first_error_ranges(samples)
+    if not len(traces):
+        return {}
+    clean, problem = np.isinf(low), samples.problem[traces]
+    totals = _by_problem(2 * clean + ((low <= threshold) & (threshold < high)), problem, 4, bootstrap)
+
+    def metric(weights: Floats) -> Any:
+        missed, found, false_alarms, passed = weights @ totals
+        on_errors, on_clean = found / (found + missed), passed / (passed + false_alarms)
+        return _harmonic(on_errors, on_clean), on_errors, on_clean
+
+    figures = bootstrap.measure(metric, "no solution has an error" if clean.all() else "every solution has an error")
+    names = ("f1", "error_accuracy", "clean_accuracy", "threshold")
+    return {("first_error", name): figure for name, figure in zip(names, [*figures, Figure(threshold)], strict=True)}
+
+
+def tuned_threshold(samples: Samples, name: str) -> float:
+    """The threshold with the best first-error F1: the middle of the lowest range that reaches it."""
+    low, high, _ = first_error_ranges(samples)
+    if (clean := np.isinf(low)).all() or not clean.any():
+        raise InputError(f"cannot tune the threshold on {name}: it needs solutions both with and without an error.")
+    edges = np.unique(np.clip(np.concatenate([low, high, [0, 1]]), 0, 1))
+    candidates = (edges[:-1] + edges[1:]) / 2
+
+    def accuracy(rows: Bools) -> Any:
+        possible = rows & (low < high)
+        entered, left = (np.searchsorted(np.sort(ends[possible]), candidates, "right") for ends in (low, high))
+        return (entered - left) / rows.sum()
+
+    return float(candidates[np.argmax(_harmonic(accuracy(~clean), accuracy(clean)))])
+
+
+def _harmonic(first: Any, second: Any) -> Any:
+    return 2 * first * second / np.where(first + second == 0, 1, first + second)
+
+
+def _prmscore(scores: Floats, right: Bools, problem: Ints, bootstrap: Bootstrap) -> Figure:
+    totals = _by_problem(2 * right + (scores > THRESHOLD), problem, 4, bootstrap)
+
+    def metric(weights: Floats) -> Any:
+        caught, missed, false_alarms, passed = weights @ totals
+        if not caught + missed or not false_alarms + passed:
+            return np.nan
+        return sum(hits / (2 * hits + missed + false_alarms) for hits in (caught, passed))
+
+    return bootstrap.measure(metric, f"all the labelled steps are {'correct' if right.all() else 'wrong'}")[0]
+
+
+def _calibration(scores: Floats, labels: Floats, problem: Ints, bootstrap: Bootstrap, suffix: str) -> Figures:
+    gaps = _by_problem(_bin(scores), problem, BINS, bootstrap, scores - labels)
+    steps, squares = (np.bincount(problem, each, bootstrap.problems) for each in (None, (scores - labels) ** 2))
+    ece, brier = bootstrap.measure(lambda w: np.array([np.abs(w @ gaps).sum(), w @ squares]) / (w @ steps))
+    return {("calibration", f"ece{suffix}"): ece, ("calibration", f"brier{suffix}"): brier}
+
+
+def reliability(samples: Samples) -> list[dict[str, float]]:
+    """For each bin that holds a step: their number, their mean score and their mean label."""
+    scores, labels, _ = labelled_steps(samples)
+    bins = [_bin(scores) == index for index in range(BINS)]
+    return [
+        {"steps": int(own.sum()), "score": float(scores[own].mean()), "correct": float(labels[own].mean())}
+        for own in bins
+        if own.any()
+    ]
+
+
+def fitted_temperature(samples: Samples, name: str) -> float:
+    """The temperature with the least log loss. The loss is convex in its inverse, so bisection finds it."""
+    scores, labels, _ = labelled_steps(samples)
+    inside = (scores > 0) & (scores < 1)  # no temperature moves the others
+    scores, labels = scores[inside], labels[inside]
+    logits = np.log(scores) - np.log1p(-scores)
+
+    def too_sharp(temperature: float) -> bool:
+        return bool(logits @ (tempered(scores, temperature) - labels) > 0)
+
+    low, high = _TEMPERATURES
+    if not too_sharp(low) or too_sharp(high):
+        raise InputError(
+            f"no temperature from {low} to {high:g} fits {name}. It needs labelled steps that the scores tell apart "
+            "better than chance, but not perfectly."
+        )
+    for _ in range(50):
+        middle = (low * high) ** 0.5
+        low, high = (middle, high) if too_sharp(middle) else (low, middle)
+    return low
+
+
+def _bin(scores: Floats) -> Ints:
+    return np.minimum((scores * BINS).astype(np.int64), BINS - 1)
+
+
+def _by_problem(cell: Any, problem: Ints, cells: int, bootstrap: Bootstrap, values: Floats | None = None) -> Floats:
+    """[problems, cells] counts, or sums of `values`."""
+    return np.bincount(problem * cells + cell, values, bootstrap.problems * cells).reshape(-1, cells).astype(float)

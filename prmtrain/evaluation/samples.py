@@ -1,0 +1,201 @@
+"""Scored traces as columns of numbers, so that a million of them fit in memory. The text of only the first few is kept.
+
+Shapes: N traces, S steps of all the traces.
+"""
+
+import json
+import math
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prmtrain.config.recipe import OnInvalid
+from prmtrain.errors import InputError, brief, reject
+from prmtrain.evaluation.answers import Grader, boxed, normal_form
+from prmtrain.types import Aggregate, Trace
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+READY_SCORES = ("prm_score", "orm_score", "pred_score")  # fields that score a whole solution
+CLASS_FIELD = "classification"  # PRMBench's
+_KEPT_TRACES = 5000
+_NEUTRAL = {"positive": 1.0, "negative": 0.0, "ignore": math.nan}
+_MISSING = "(none)"
+
+
+@dataclass(frozen=True)
+class Samples:
+    problem: Ints  # [N] numbered from 0
+    length: Ints  # [N] in steps
+    scores: Floats  # [S] NaN where the rows have none
+    labels: Floats  # [S] the probability of being correct; NaN for none
+    correct: Floats  # [N] the outcome; NaN for none
+    answer: Ints  # [N] equal for equal answers; -1 for none
+    blank: NDArray[np.bool_]  # [N] takes a place among the N but cannot be chosen
+    ready: dict[str, Floats]  # [N]
+    groups: dict[str, tuple[list[str], Ints]]  # by field: its values, and [N] each trace's
+    traces: list[Trace]  # the first ones
+
+    @property
+    def starts(self) -> Ints:
+        return np.cumsum(self.length) - self.length
+
+    @property
+    def owner(self) -> Ints:
+        """[S] the trace of each step."""
+        return np.repeat(np.arange(len(self.length)), self.length)
+
+    @property
+    def has_scores(self) -> bool:
+        return not np.isnan(self.scores).all()
+
+    def aggregated(self, how: Aggregate) -> Floats:
+        if how == "last":
+            return self.scores[self.starts + self.length - 1]
+        if how == "mean":
+            return np.add.reduceat(self.scores, self.starts) / self.length
+        return (np.minimum if how == "min" else np.multiply).reduceat(self.scores, self.starts)
+
+    def select(self, keep: NDArray[np.bool_]) -> Self:
+        steps = np.repeat(keep, self.length)
+        return replace(
+            self,
+            problem=np.unique(self.problem[keep], return_inverse=True)[1],
+            length=self.length[keep],
+            scores=self.scores[steps],
+            labels=self.labels[steps],
+            correct=self.correct[keep],
+            answer=self.answer[keep],
+            blank=self.blank[keep],
+            ready={name: values[keep] for name, values in self.ready.items()},
+            groups={name: (values, ids[keep]) for name, (values, ids) in self.groups.items()},
+            traces=[],
+        )
+
+
+class Collector:
+    """Takes traces one at a time. Their scores are in `extra`, where a reader or a model's output puts them."""
+
+    def __init__(self, grader: Grader, counts: Counter[str], *, fields: Sequence[str], neutral: str) -> None:
+        self._grader, self._counts, self._fields = grader, counts, [*dict.fromkeys([*fields, CLASS_FIELD])]
+        self._neutral = neutral
+        self._numbers: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        self._ids: dict[str, dict[str, int]] = defaultdict(dict)
+        self._first: dict[tuple[str, bool], str] = {}  # where each kind of score was first present, or absent
+        self._traces: list[Trace] = []
+
+    def add(self, trace: Trace) -> None:
+        """Raises InputError with the cause alone, before anything of the trace is kept."""
+        extra, numbers = trace.extra, self._numbers
+        scores = _step_scores(extra, len(trace.steps), self._neutral)
+        ready = {name: _number(extra.get(name), name) for name in READY_SCORES}
+        ready["score"] = _number(extra.get("score"), "score") if scores is None else math.nan
+        answer, correct = self._outcome(trace)
+        blank = answer is None and "is_correct" in extra  # as in PRM800K's own script
+        if not blank:
+            self._first.setdefault(("step_scores", scores is not None), trace.origin)
+        neutral = _NEUTRAL[self._neutral]
+        numbers["scores"].extend(scores or [math.nan] * len(trace.steps))
+        numbers["labels"].extend(
+            [math.nan if y is None else neutral if isinstance(y, str) else y for y in trace.labels]
+        )
+        numbers["problem"].append(self._id("problem", trace.problem))
+        numbers["length"].append(len(trace.steps))
+        numbers["correct"].append(correct)
+        numbers["answer"].append(-1 if answer is None else self._id("answer", normal_form(answer)))
+        numbers["blank"].append(blank)
+        for name, value in ready.items():
+            numbers[name].append(value)
+        for name in self._fields:
+            numbers[f"by {name}"].append(self._id(f"by {name}", _field(trace, name)))
+        if len(self._traces) < _KEPT_TRACES:
+            self._traces.append(trace)
+
+    def finish(self) -> Samples:
+        if ("step_scores", True) in self._first and (origin := self._first.get(("step_scores", False))) is not None:
+            raise InputError(f"{origin}: the row has no step scores, but {self._first['step_scores', True]} has.")
+        column = {name: np.frombuffer(values) for name, values in self._numbers.items()}
+        groups = {name: (list(self._ids[f"by {name}"]), column[f"by {name}"].astype(np.int64)) for name in self._fields}
+        answer = column["answer"].astype(np.int64)
+        blank = (column["blank"] > 0) & (answer >= 0).any()  # with no answers at all, none is missing
+        self._counts["answerless_samples_not_chosen"] += int(blank.sum())
+        return Samples(
+            problem=column["problem"].astype(np.int64),
+            length=column["length"].astype(np.int64),
+            scores=column["scores"],
+            labels=column["labels"],
+            correct=column["correct"],
+            answer=answer,
+            blank=blank,
+            ready={name: column[name] for name in (*READY_SCORES, "score") if not np.isnan(column[name]).all()},
+            groups={name: group for name, group in groups.items() if group[0] != [_MISSING]},
+            traces=self._traces,
+        )
+
+    def _id(self, kind: str, value: str) -> int:
+        ids = self._ids[kind]
+        return ids.setdefault(value, len(ids))
+
+    def _outcome(self, trace: Trace) -> tuple[str | None, float]:
+        """A stated outcome stands. Otherwise the answer is graded, and a solution with none is wrong."""
+        extra, answer = trace.extra, trace.answer
+        if answer is None and extra.get("given_answer") is not None:
+            answer = str(extra["given_answer"])
+        if answer is None and "is_correct" not in extra:
+            answer = next(filter(None, map(boxed, reversed(trace.steps))), None)
+        if (stated := extra.get("is_correct") if trace.correct is None else trace.correct) is not None:
+            if stated not in (0, 1):
+                raise InputError(f"'is_correct' must be true or false, not {brief(stated)}")
+            return answer, float(stated)
+        gold = trace.gold_answer or extra.get("ground_truth_answer")
+        if gold is None or (answer is None and any(label is not None for label in trace.labels)):
+            return answer, math.nan  # a labelled trace without an answer is a prefix, not a sample
+        return answer, float(answer is not None and self._grader.is_right(answer, str(gold)))
+
+
+def collect(traces: Iterable[Trace], collector: Collector, counts: Counter[str], on_invalid: OnInvalid) -> Samples:
+    kept = 0
+    for trace in traces:
+        try:
+            collector.add(trace)
+            kept += 1
+        except InputError as error:
+            reject(f"{trace.origin}: {error}.", on_invalid)
+            counts["invalid_traces_skipped"] += 1
+    if not kept:
+        raise InputError("no trace is left to evaluate.")
+    return collector.finish()
+
+
+def _step_scores(extra: Mapping[str, Any], steps: int, neutral: str) -> list[float] | None:
+    name, scores = "step_scores", extra.get("step_scores")
+    try:
+        if scores is None and extra.get("rating_probs"):
+            name, share = "rating_probs", float(neutral != "negative")
+            scores = [min(step["1"] + share * step.get("0", 0), 1.0) for step in extra[name]]
+        if scores is None or (len(scores) == steps and all(0 <= score <= 1 for score in scores)):
+            return scores  # type: ignore[no-any-return]
+    except (TypeError, KeyError, AttributeError):
+        pass
+    raise InputError(
+        f"{name!r} must give each of the {steps} steps a probability from 0 to 1, not {brief(extra[name])}"
+    )
+
+
+def _number(value: Any, name: str) -> float:
+    if value is not None and (type(value) not in (int, float) or not math.isfinite(value)):
+        raise InputError(f"{name!r} must be a finite number, not {brief(value)}")
+    return math.nan if value is None else value
+
+
+def _field(trace: Trace, name: str) -> str:
+    value = trace.extra.get(name)
+    if value is None and name in ("correct", "answer", "gold_answer"):
+        value = getattr(trace, name)
+    return _MISSING if value is None else value if isinstance(value, str) else json.dumps(value, default=str)

@@ -1,0 +1,1 @@
+"""A PRM as a model that needs only transformers."""

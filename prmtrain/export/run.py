@@ -1,0 +1,145 @@
+"""Merging, converting, saving and checking. The folder appears only once the reloaded model has scored the same."""
+
+import copy
+import shutil
+import tempfile
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from jinja2 import Environment, StrictUndefined
+from torch import nn
+from transformers import AutoModel, AutoModelForTokenClassification, PreTrainedModel
+
+from prmtrain.config.recipe import DType, Recipe
+from prmtrain.config.spec import PRMSpec
+from prmtrain.encoding.pieces import PieceTokenizer
+from prmtrain.encoding.templates import named_template
+from prmtrain.errors import InputError
+from prmtrain.model.architecture import available_heads, is_causal
+from prmtrain.model.heads import head_modules
+from prmtrain.model.published import ScoringSource
+from prmtrain.scoring import PRM
+from prmtrain.types import Trace
+
+_TOLERANCE = {"float32": 1e-4, "bfloat16": 5e-2}
+_PROBES = [
+    Trace("What is 2+3*4?", ["3*4 = 12", "Now add 2.", "2+12 = 15"]),
+    Trace("Solve $x^2 = 9$ for $x > 0$.", ["Take the root:\n$x = \\pm 3$.", "So $\\boxed{3}$."]),
+]
+_MODULE = "modeling_prm"
+
+
+def export(source: ScoringSource, folder: Path, *, babelscape: bool, dtype: DType) -> float:
+    """Returns the largest difference in a step's score."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists and is not an empty folder. Give a new --output-dir.")
+    _check_possible(source, babelscape)
+    expected = _scores(source)
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+        draft = Path(scratch, "model")
+        _write(source, draft, folder.name, babelscape, dtype)
+        readings = [_scores(ScoringSource(str(draft))), *([_as_babelscape(draft, source)] if babelscape else [])]
+        gap = max(np.abs(each - expected).max() if each.shape == expected.shape else np.inf for each in readings)
+        if not gap <= _TOLERANCE[dtype]:
+            raise InputError(
+                f"the exported model's scores differ from the original's by {gap:.1e}; nothing was written."
+            )
+        if folder.exists():
+            shutil.copymode(folder, draft)
+            folder.rmdir()
+        draft.rename(folder)
+    return float(gap)
+
+
+def _check_possible(source: ScoringSource, babelscape: bool) -> None:
+    spec, config = source.scoring_spec, source.config
+    if "classifier" not in available_heads(config):
+        raise InputError(
+            f"transformers has no token classifier for {config.model_type}, so {source.name} cannot be one."
+        )
+    if spec.head == "label_token" and getattr(config.get_text_config(), "final_logit_softcapping", None):
+        raise InputError(f"{source.name} soft-caps its logits, which a linear classifier cannot do.")
+    if babelscape and not is_causal(config):
+        raise InputError(f"{source.name} reads in both directions, so one pass cannot score all its steps.")
+    if babelscape and spec.template != named_template("babelscape", source.tokenizer, correct="", wrong=""):
+        raise InputError(f"Babelscape's interface reads its own template; {source.name} needs prm.template=babelscape.")
+
+
+@torch.no_grad()
+def _write(source: ScoringSource, draft: Path, title: str, babelscape: bool, dtype: DType) -> None:
+    spec = source.scoring_spec
+    model: Any = source.scoring_model(dtype=torch.float32, attn_implementation=None, dequantise=True)
+    model = model.merge_and_unload() if source.adapter is not None else model
+    model = _as_classifier(model, spec) if spec.head == "label_token" else model
+    *_, head = head_modules(model).values()
+    if not isinstance(head, nn.Linear):
+        raise InputError(f"{source.name} has a head of several layers, which a stock token classifier cannot hold.")
+    changes = {"base_in_4bit": False, "label_tokens": None, "label_token_ids": ()}
+    if spec.head == "label_token":
+        changes |= {"head": "classifier", "loss": "cross_entropy"}  # type: ignore[dict-item]
+    if len(spec.classes) == 2:  # then a temperature is a scale of the head, and needs no reader's help
+        for parameter in head.parameters():
+            parameter /= spec.temperature
+        changes["temperature"] = 1.0  # type: ignore[assignment]
+    spec = spec.model_copy(update=changes)
+
+    model.config.token_classification_bias = head.bias is not None
+    vars(model.config).pop("auto_map", None)
+    if babelscape:
+        model.config.auto_map = {"AutoModel": f"{_MODULE}.StepScorer"}
+    model.to(getattr(torch, dtype)).save_pretrained(draft)
+    source.tokenizer.save_pretrained(draft)
+    spec.save(draft)
+    pieces = PieceTokenizer(source.tokenizer)
+    facts = {
+        "title": title,
+        "origin": Path(source.name).resolve().name if Path(source.name).exists() else source.name,
+        "spec": spec,
+        "stock": type(model).__name__,
+        "babelscape": babelscape,
+        "causal": is_causal(model.config),
+        "start": pieces.bos_ids() if spec.template.add_bos else [],
+        "anchored": pieces.needs_anchor,
+        "positive": [1, 2] if len(spec.classes) == 3 and spec.score_neutral_as == "positive" else [1],
+    }
+    for name in ["README.md", *[f"{_MODULE}.py"] * babelscape]:
+        environment = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+        environment.filters["literal"] = repr
+        text = files(__package__).joinpath(f"{name}.jinja").read_text(encoding="utf-8")
+        (draft / name).write_text(environment.from_string(text).render(facts), encoding="utf-8")
+
+
+def _as_classifier(model: PreTrainedModel, spec: PRMSpec) -> PreTrainedModel:
+    """The same backbone, under the label tokens' rows of the output layer."""
+    config, output = copy.deepcopy(model.config), model.get_output_embeddings()
+    config.id2label, config.label2id = dict(enumerate(spec.classes)), {c: at for at, c in enumerate(spec.classes)}
+    config.classifier_dropout = 0.0
+    with torch.device("meta"):
+        classifier: PreTrainedModel = AutoModelForTokenClassification.from_config(config)
+    setattr(classifier, classifier.base_model_prefix, model.base_model)
+    (head,), rows = head_modules(classifier).values(), list(spec.label_token_ids)
+    bias = torch.zeros(len(rows)) if output.bias is None else output.bias[rows]
+    head.load_state_dict({"weight": output.weight[rows], **({} if head.bias is None else {"bias": bias})}, assign=True)
+    return classifier.eval()
+
+
+def _scores(source: ScoringSource) -> Any:
+    prm = PRM(source, Recipe(), torch.device("cpu"))
+    return np.concatenate([scored.step_scores for scored in prm.score_traces(_PROBES)])
+
+
+@torch.no_grad()
+def _as_babelscape(folder: Path, source: ScoringSource) -> Any:
+    """The scores as Babelscape's model card reads them: from the joined text, wherever the marker's first id occurs."""
+    model = AutoModel.from_pretrained(folder, trust_remote_code=True, dtype=torch.float32)  # the code is our own
+    scores, marker = [], source.scoring_spec.marker_ids[0]
+    for trace in _PROBES:
+        steps = "\n".join(f"Step {number}: {step}\nки" for number, step in enumerate(trace.steps, 1))
+        ids = source.tokenizer(f"Problem: {trace.problem}\nSteps:\n{steps}", return_tensors="pt").input_ids
+        scores.append(model(input_ids=ids).pred_scalar[ids == marker].sigmoid())
+    return torch.cat(scores).numpy()

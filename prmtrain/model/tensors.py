@@ -1,0 +1,46 @@
+"""A checkpoint's tensors by name, without building a model."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+
+class StoredTensors:
+    """`find` gives the path of one of the checkpoint's files, or None. Only the files that are needed are asked for."""
+
+    def __init__(self, find: Callable[[str], Path | None]) -> None:
+        self._find = find
+        self.files: dict[str, str] = {}
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            if (index := find(f"{name}.index.json")) is not None:
+                self.files = json.loads(index.read_bytes())["weight_map"]
+            elif (path := find(name)) is not None:
+                self.files = dict.fromkeys(_names(path), name)
+            if self.files:
+                return
+        raise OSError("it has no model.safetensors or pytorch_model.bin")
+
+    def __getitem__(self, name: str) -> Tensor:
+        if (path := self._find(self.files[name])) is None:
+            raise OSError(f"{self.files[name]} is missing")
+        if path.suffix == ".bin":
+            return _unpickled(path)[name]
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+
+def _names(path: Path) -> list[str]:
+    if path.suffix == ".bin":
+        return list(_unpickled(path))
+    with safe_open(path, "pt") as file:
+        return list(file.keys())
+
+
+def _unpickled(path: Path) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+    return tensors

@@ -1,0 +1,77 @@
+"""Scoring through a vLLM server. We send token ids and pick out the markers ourselves, so no text is tokenised twice."""
+
+import json
+import os
+import urllib.error
+import urllib.request
+from collections.abc import Sequence
+from http.client import HTTPException
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tqdm.auto import tqdm
+
+from prmtrain.config.spec import PRMSpec
+from prmtrain.errors import InputError, brief, first_line
+from prmtrain.model.heads import class_probabilities
+from prmtrain.types import EncodedTrace
+
+_TRACES_PER_REQUEST = 32
+_SECONDS = 600
+
+
+class Server:
+    def __init__(self, address: str, spec: PRMSpec) -> None:
+        if not address.startswith(("http://", "https://")):
+            raise InputError(f"the server is {brief(address)}; give its address, such as http://localhost:8000.")
+        if spec.head == "label_token":
+            raise InputError("vLLM serves token classifiers, not label-token heads. Convert it with `prmtrain export`.")
+        self._url = address.rstrip("/").removesuffix("/v1") + "/pooling"
+        self._spec = spec
+
+    def probabilities(self, rows: Sequence[EncodedTrace], progress: bool) -> dict[int, NDArray[np.float64]]:
+        """By trace: [steps, classes]."""
+        found = {}
+        for start in tqdm(
+            range(0, len(rows), _TRACES_PER_REQUEST), desc="Scoring", unit="request", disable=not progress
+        ):
+            batch = rows[start : start + _TRACES_PER_REQUEST]
+            for row, logits in zip(batch, self._logits(batch), strict=True):
+                found[row.trace] = class_probabilities(torch.from_numpy(logits[row.markers]), self._spec)
+        return found
+
+    def _logits(self, rows: Sequence[EncodedTrace]) -> list[NDArray[np.float64]]:
+        ids = [row.input_ids.tolist() for row in rows]
+        reply = self._post(
+            {"input": ids, "task": "token_classify", "use_activation": False, "add_special_tokens": False}
+        )
+        width = 1 if self._spec.head == "scalar" else len(self._spec.classes)
+        try:
+            by_index = {item["index"]: np.array(item["data"], dtype=np.float64) for item in reply["data"]}
+            tables = [by_index[index] for index in range(len(rows))]
+        except (KeyError, TypeError, ValueError):
+            raise ConnectionError(f"{self._url} did not answer with one table for each trace: {brief(reply)}") from None
+        for table, own in zip(tables, ids, strict=True):
+            if table.shape != (len(own), width) and (width, table.shape) != (1, (len(own),)):
+                raise ConnectionError(
+                    f"{self._url} gave a table of shape {table.shape} for {len(own)} tokens and {width} outputs. "
+                    """Serve this model with --runner pooling --pooler-config '{"pooling_type": "ALL"}'."""
+                )
+        return [table.reshape(-1, width) for table in tables]
+
+    def _post(self, body: dict[str, Any]) -> Any:
+        request = urllib.request.Request(self._url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        if key := os.environ.get("VLLM_API_KEY"):
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        try:
+            with urllib.request.urlopen(request, timeout=_SECONDS) as response:
+                return json.load(response)
+        except urllib.error.HTTPError as error:
+            with error:
+                raise ConnectionError(
+                    f"{self._url} answered {error.code}: {error.read(300).decode(errors='replace')}"
+                ) from None
+        except (OSError, HTTPException, ValueError) as error:
+            raise ConnectionError(f"no scores from {self._url}: {first_line(error)}") from error
