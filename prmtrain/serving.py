@@ -1,4 +1,4 @@
-"""Scoring through a vLLM server. We send token ids and pick out the markers ourselves, so no text is tokenised twice."""
+"""Scoring through a vLLM server. We send token ids and pick out the markers ourselves, so it tokenises nothing."""
 
 import json
 import os

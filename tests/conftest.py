@@ -95,6 +95,25 @@ def train(cli, base_model, rows_file, tmp_path):
     return run
 
 
+@pytest.fixture
+def evaluate(cli, tmp_path):
+    """Run `prmtrain eval` on files, or on lists of rows. `at` looks up a dotted path under `performance`."""
+
+    def run(*arguments, name="report"):
+        words = [
+            tiny.write_jsonl(tmp_path / f"rows{at}.jsonl", w) if isinstance(w, list) else w
+            for at, w in enumerate(arguments)
+        ]
+        result = cli("eval", "--resamples", 50, *words, "--output-dir", tmp_path / name)
+        result.folder = tmp_path / name
+        if result.code == 0:
+            result.json = json.loads((result.folder / "performance.json").read_text())
+            result.at = lambda path: functools.reduce(dict.__getitem__, path.split("."), result.json["performance"])
+        return result
+
+    return run
+
+
 def _short_run(model, rows, folder):
     return [
         f"model.name_or_path={model}",

@@ -6,7 +6,9 @@ import pytest
 import tiny
 
 
-@pytest.mark.parametrize("command", [[], ["train"], ["convert"], ["inspect"], ["score"], ["sft"], ["sweep"]])
+@pytest.mark.parametrize(
+    "command", [[], ["train"], ["convert"], ["inspect"], ["score"], ["eval"], ["export"], ["sft"], ["sweep"]]
+)
 def test_help_does_not_import_torch(command):
     result = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "prmtrain", *command, "--help"], capture_output=True, text=True

@@ -199,6 +199,22 @@ def test_two_nodes_train_like_one_process(one, jobs, tmp_path, config):
     assert scores(tmp_path / "run") == pytest.approx(scores(one / "several"), abs=1e-5)
 
 
+def test_evaluation_does_not_depend_on_the_ranks_or_the_packs(evaluate, trained, rows_file, tmp_path):
+    command = ["eval", rows_file, "--model", trained(), "--resamples", 50, "--output-dir", tmp_path / "two"]
+    launch = [runs.ROOT / "launch/local.sh", runs.ROOT / "configs/cpu_ddp.yaml"]
+    assert runs.finish([*launch, *command, "packing.max_tokens=70"], tmp_path / "log").count("The report is") == 1
+    two = json.loads((tmp_path / "two/performance.json").read_text())
+    for packing in ("packing.max_tokens=1", "packing.max_tokens=4096", "packing.layout=rows"):
+        one = evaluate(rows_file, "--model", trained(), packing).json
+        for part in ("performance", "robustness", "intervals"):
+            assert dict(leaves(one[part])) == pytest.approx(dict(leaves(two[part])), abs=1e-5)
+
+
+def leaves(tree, path=()):
+    for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        yield from leaves(value, (*path, key)) if isinstance(value, dict | list) else [((*path, key), value)]
+
+
 def test_scoring_over_two_ranks(cli, trained, rows_file, tmp_path):
     """Under FSDP's config, transformers would leave the second rank's weights empty."""
     score = ["score", rows_file, "--model", trained(), "packing.max_tokens=70"]

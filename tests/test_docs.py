@@ -34,6 +34,6 @@ def test_the_examples_run(cli, trained, tmp_path, monkeypatch, capsys):
     page = (ROOT / "docs/commands.md").read_text().replace("runs/quickstart", str(trained()))
     monkeypatch.chdir(tmp_path)
     commands = re.findall(r"^prmtrain (.*)", page, re.MULTILINE)
-    assert [cli(*command.split()).code for command in commands] == [0, 0, 0]
+    assert [cli(*command.split()).code for command in commands] == [0] * 5
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
     assert "step_scores" in capsys.readouterr().out

@@ -67,7 +67,7 @@ def merging_tokenizer():
     return hf.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>")
 
 
-def sentencepiece_tokenizer():
+def sentencepiece_tokenizer(more=()):
     """Like Llama 2's and Mistral's, it puts a BOS token and a space before every text."""
     backend = Tokenizer(models.BPE(unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Sequence(
@@ -77,7 +77,7 @@ def sentencepiece_tokenizer():
     alphabet = [chr(code) for code in range(33, 127)]
     specials = ["<unk>", "<s>", "</s>"]
     trainer = trainers.BpeTrainer(special_tokens=specials, initial_alphabet=alphabet, show_progress=False)
-    backend.train_from_iterator(_CORPUS, trainer)
+    backend.train_from_iterator([*_CORPUS, *more], trainer)
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     return hf.PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
 

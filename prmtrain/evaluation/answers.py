@@ -22,6 +22,8 @@ _MEMORY_BYTES = 4 * 2**30
 _BRACE = re.compile(r"\\.|[{}]")
 _DECORATION = re.compile(r"\s+|\\left|\\right|\\[!,; ]|\\?\$|(?<=\\)[dt](?=frac)")
 _NUMBER = re.compile(r"-?(\d{1,3}(,\d{3}){1,9}|\d{1,30})(\.\d{0,30})?|-?\.\d{1,30}")
+_STATED = re.compile(r"[Aa]nswer(?: is)?:?\s{0,9}(?:\$|\\\()([^$\n]{1,200}?)(?:\$(?!\d)|\\\))")
+_ANY_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+|/\d+)?")
 _FRACTION = re.compile(r"(-?)(?:\\frac\{(-?\d{1,30})\}\{([1-9]\d{0,30})\}|(\d{1,30})/([1-9]\d{0,30}))")
 
 
@@ -35,6 +37,12 @@ def boxed(text: str) -> str | None:
         if not depth:
             return text[start : brace.start()].strip() or None
     return None
+
+
+def unboxed(text: str) -> str | None:
+    """The answer of a solution with no box: a formula right after its last "answer is", or else its last number."""
+    stated = _STATED.findall(text)
+    return next(reversed(stated or _ANY_NUMBER.findall(text)), None)
 
 
 @lru_cache(maxsize=2**16)

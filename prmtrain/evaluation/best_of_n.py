@@ -27,6 +27,10 @@ def pool_size(samples: Samples, stated: int | None) -> int | None:
     return stated or (int(counts.max()) if np.median(counts) > 1 or samples.ready else None)
 
 
+def largest_pool(samples: Samples) -> int:
+    return int(np.bincount(samples.problem[~np.isnan(samples.correct)]).max(initial=0))
+
+
 def best_of_n_figures(samples: Samples, size: int, aggregate: Aggregate, resamples: int, seed: int) -> Figures:
     samples = samples.select(~np.isnan(samples.correct))
     problems = int(samples.problem.max()) + 1
@@ -66,7 +70,7 @@ def _rank_chances(size: int, sizes: Ints) -> Floats:
     """[M, sizes] the chance that the sample of rank r, from 1, is the best of N: C(M - r, N - 1) / C(M, N)."""
     rank = np.arange(1, size)[:, None]
     ratios = np.maximum(size - rank - sizes + 1, 0) / (size - rank)
-    return np.cumprod(np.vstack([sizes / size, ratios]), axis=0)
+    return np.cumprod(np.vstack([sizes / size, ratios]), axis=0, dtype=np.float64)
 
 
 def _ranked(samples: Samples, scores: Floats, problems: int, size: int) -> Floats:

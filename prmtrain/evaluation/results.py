@@ -9,7 +9,7 @@ import numpy as np
 
 from prmtrain.errors import InputError, suggest
 from prmtrain.evaluation import labelled, votes
-from prmtrain.evaluation.best_of_n import best_of_n_figures, pool_size
+from prmtrain.evaluation.best_of_n import best_of_n_figures, largest_pool, pool_size
 from prmtrain.evaluation.figures import Bootstrap, Figure, Figures, Path, mean_of, nested
 from prmtrain.evaluation.robustness import length_bias_figures
 from prmtrain.evaluation.samples import Samples
@@ -74,7 +74,7 @@ def measure(inputs: Mapping[str, Input], options: Options, aggregate: Aggregate)
             raise InputError(f"{name} allows no metric: {_lack(samples)}.")
         result.by_field[name] = {
             # Where a field varies within a problem, as the generator may, a group has a smaller pool.
-            path: _figures(group, size and pool_size(group, None), result.settings, options.resamples, seed)
+            path: _figures(group, size and largest_pool(group), result.settings, options.resamples, seed)
             for path, group in _groups(samples, options.by)
         }
         result.robustness[name] = each.perturbations | (length_bias_figures(samples) if samples.has_scores else {})
@@ -106,7 +106,7 @@ def performance_json(results: Mapping[str, Result], options: Options) -> dict[st
 def _figures(samples: Samples, size: int | None, settings: Settings, resamples: int, seed: int) -> Figures:
     bootstrap = Bootstrap(int(samples.problem.max()) + 1, resamples, seed)
     figures = labelled.label_figures(samples, bootstrap, threshold=settings.threshold, temperature=settings.temperature)
-    if size is None or np.isnan(samples.correct).all():
+    if not size:
         return figures
     return figures | best_of_n_figures(samples, size, settings.weighted_vote, resamples, seed)
 
@@ -172,7 +172,7 @@ def _fover_lists(inputs: Sequence[Samples]) -> dict[str, Any]:
         "num_instances": len(instances[0]),
         "num_all_steps": len(steps[0]),
         "y_pred_step_level": steps[0].tolist(),
-        "y_true_step_level": (steps[1] >= THRESHOLD).tolist(),
+        "y_true_step_level": [label >= THRESHOLD for label in steps[1].tolist()],
         "y_pred_instance_level": instances[0].tolist(),
         "y_true_instance_level": instances[1].tolist(),
     }

@@ -66,7 +66,7 @@ def _moves(before: list[float], after: list[float]) -> list[float]:
 
 
 def length_bias_figures(samples: Samples) -> Figures:
-    """Spearman's correlation with the number of steps, among right and among wrong solutions, which differ in length."""
+    """Spearman's correlation with the step count, among right and wrong solutions apart, as they differ in length."""
     erred = np.logical_or.reduceat(samples.labels < THRESHOLD, samples.starts)
     clean = np.logical_and.reduceat(samples.labels >= THRESHOLD, samples.starts)
     outcome = np.where(erred, 0, np.where(clean, 1, samples.correct))

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from prmtrain.config.recipe import OnInvalid
 from prmtrain.errors import InputError, brief, reject
-from prmtrain.evaluation.answers import Grader, boxed, normal_form
+from prmtrain.evaluation.answers import Grader, boxed, normal_form, unboxed
 from prmtrain.types import Aggregate, Trace
 
 Floats = NDArray[np.float64]
@@ -156,6 +156,8 @@ class Collector:
         gold = trace.gold_answer or extra.get("ground_truth_answer")
         if gold is None or (answer is None and any(label is not None for label in trace.labels)):
             return answer, math.nan  # a labelled trace without an answer is a prefix, not a sample
+        if answer is None and (answer := unboxed("\n".join(trace.steps))) is not None:
+            self._counts["answers_taken_from_unboxed_text"] += 1
         return answer, float(answer is not None and self._grader.is_right(answer, str(gold)))
 
 
@@ -180,7 +182,7 @@ def _step_scores(extra: Mapping[str, Any], steps: int, neutral: str) -> list[flo
             name, share = "rating_probs", float(neutral != "negative")
             scores = [min(step["1"] + share * step.get("0", 0), 1.0) for step in extra[name]]
         if scores is None or (len(scores) == steps and all(0 <= score <= 1 for score in scores)):
-            return scores  # type: ignore[no-any-return]
+            return scores
     except (TypeError, KeyError, AttributeError):
         pass
     raise InputError(

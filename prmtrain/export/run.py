@@ -1,6 +1,7 @@
 """Merging, converting, saving and checking. The folder appears only once the reloaded model has scored the same."""
 
 import copy
+import re
 import shutil
 import tempfile
 from importlib.resources import files
@@ -79,13 +80,13 @@ def _write(source: ScoringSource, draft: Path, title: str, babelscape: bool, dty
     *_, head = head_modules(model).values()
     if not isinstance(head, nn.Linear):
         raise InputError(f"{source.name} has a head of several layers, which a stock token classifier cannot hold.")
-    changes = {"base_in_4bit": False, "label_tokens": None, "label_token_ids": ()}
+    changes: dict[str, Any] = {"base_in_4bit": False, "label_tokens": None, "label_token_ids": ()}
     if spec.head == "label_token":
-        changes |= {"head": "classifier", "loss": "cross_entropy"}  # type: ignore[dict-item]
+        changes |= {"head": "classifier", "loss": "cross_entropy"}
     if len(spec.classes) == 2:  # then a temperature is a scale of the head, and needs no reader's help
         for parameter in head.parameters():
-            parameter /= spec.temperature
-        changes["temperature"] = 1.0  # type: ignore[assignment]
+            parameter.div_(spec.temperature)
+        changes["temperature"] = 1.0
     spec = spec.model_copy(update=changes)
 
     model.config.token_classification_bias = head.bias is not None
@@ -125,7 +126,7 @@ def _as_classifier(model: PreTrainedModel, spec: PRMSpec) -> PreTrainedModel:
     (head,), rows = head_modules(classifier).values(), list(spec.label_token_ids)
     bias = torch.zeros(len(rows)) if output.bias is None else output.bias[rows]
     head.load_state_dict({"weight": output.weight[rows], **({} if head.bias is None else {"bias": bias})}, assign=True)
-    return classifier.eval()
+    return classifier
 
 
 def _scores(source: ScoringSource) -> Any:
@@ -135,11 +136,12 @@ def _scores(source: ScoringSource) -> Any:
 
 @torch.no_grad()
 def _as_babelscape(folder: Path, source: ScoringSource) -> Any:
-    """The scores as Babelscape's model card reads them: from the joined text, wherever the marker's first id occurs."""
+    """The scores as Babelscape's interface reads them: from the joined text, at the first token of each marker."""
     model = AutoModel.from_pretrained(folder, trust_remote_code=True, dtype=torch.float32)  # the code is our own
-    scores, marker = [], source.scoring_spec.marker_ids[0]
+    scores = []
     for trace in _PROBES:
         steps = "\n".join(f"Step {number}: {step}\nки" for number, step in enumerate(trace.steps, 1))
-        ids = source.tokenizer(f"Problem: {trace.problem}\nSteps:\n{steps}", return_tensors="pt").input_ids
-        scores.append(model(input_ids=ids).pred_scalar[ids == marker].sigmoid())
+        encoded = source.tokenizer(text := f"Problem: {trace.problem}\nSteps:\n{steps}", return_tensors="pt")
+        markers = [encoded.char_to_token(found.start()) for found in re.finditer("ки", text)]
+        scores.append(model(input_ids=encoded.input_ids).pred_scalar[0, markers].sigmoid())
     return torch.cat(scores).numpy()

@@ -96,8 +96,10 @@ class ScoringSource(ModelSource):
             return {"head": "scalar", "template": self._named("babelscape")}
         if self.format in ("skywork", "trl"):
             skywork = self.format == "skywork"
-            prefix = (tokenizer.bos_token or "") + "{problem}" + "\n" * skywork
-            template = Template(prefix=prefix, marker="\n", add_bos=skywork, tokenise_apart=True)
+            # Skywork spells the BOS token before its text; TRL puts its id first, whether or not the tokenizer would.
+            automatic = not skywork and PieceTokenizer(tokenizer).bos_ids() == [tokenizer.bos_token_id]
+            prefix = ("" if automatic else tokenizer.bos_token or "") + "{problem}" + "\n" * skywork
+            template = Template(prefix=prefix, marker="\n", add_bos=skywork or automatic, tokenise_apart=True)
             return {"head": "scalar" if skywork else "classifier", "template": template}
         if self.format in ("math-shepherd", "rlhflow"):
             words = LabelTokens(wrong="-", correct="+")
@@ -150,9 +152,9 @@ class ScoringSource(ModelSource):
             )
         if named is None:
             raise InputError(
-                f"{self.name} is not a trained PRM: it has no {SPEC_FILE} and no head. Train one from it with `prmtrain "
-                "train`. If it is a published PRM under another name, give --model-format math-shepherd, rlhflow or "
-                "fover; to ask a plain language model for its verdicts, give --model-format judge."
+                f"{self.name} is not a trained PRM: it has no {SPEC_FILE} and no head. "
+                "Train one from it with `prmtrain train`. If it is a published PRM under another name, give "
+                "--model-format math-shepherd, rlhflow or fover; to ask a plain language model, --model-format judge."
             )
         return named
 
@@ -179,7 +181,7 @@ class ScoringSource(ModelSource):
 
     def _head(self, outputs: int) -> nn.Module:
         layers, width = self._head_layers, self.config.get_text_config().hidden_size
-        expected = _HEADS[self.format][0] if self.format in _HEADS else layers  # type: ignore[index]
+        expected = _HEADS[self.format][0] if self.format in _HEADS else layers
         with self._loading("head"):
             found = [[self._tensor(f"{layer}.{part}") for part in ("weight", "bias")] for layer in layers]
         shapes = [() if weight is None else tuple(weight.shape) for weight, _ in found]

@@ -55,7 +55,9 @@ def _section(model: str, name: str, result: Result) -> dict[str, Any]:
         drawn["Reliability"] = charts.reliability_chart(bins)
     lengths = {path[1:]: figure for path, figure in robustness.items() if path[0] == "length_bias"}
     moves = {path: figure for path, figure in robustness.items() if path[0] != "length_bias" and path[1] != "solutions"}
-    classes = {(path[1], "PRMScore"): figure for path, figure in figures.items() if path[0] == "prmscore_by_class"}
+    classes: Figures = {
+        (path[1], "PRMScore"): figure for path, figure in figures.items() if path[0] == "prmscore_by_class"
+    }
     tables = [
         _pivot("By class", classes),
         _pivot("When a solution is changed: its score, in points, and the share of verdicts that flip", moves),

@@ -70,7 +70,13 @@ class QwenSamplesReader(_ManyReader):
         ):
             if not isinstance(correct, bool):
                 raise InputError(f"'score' must hold true or false for each sample, not {brief(correct)}")
-            extra = {"pred_score": each[0] if isinstance(each, list) and len(each) == 1 else each for each in reward}
+            extra = dict(
+                zip(
+                    rated,
+                    (each[0] if isinstance(each, list) and len(each) == 1 else each for each in reward),
+                    strict=True,
+                )
+            )
             known = {
                 "answer": str(answer) if answer not in (None, "") else None,
                 "gold_answer": gold,

@@ -1,0 +1,91 @@
+"""Scoring through a stand-in for vLLM's /pooling route, which runs the stock model on the ids that it is sent."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import runs
+import tiny
+import torch
+from transformers import AutoModelForTokenClassification
+
+from prmtrain import PRM, InputError, read_traces
+
+
+class Pooling(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        assert (self.path, request["task"], request["use_activation"]) == ("/pooling", "token_classify", False)
+        self.server.keys.append(self.headers["Authorization"])
+        with torch.no_grad():
+            tables = [self.server.model(torch.tensor([ids])).logits[0].tolist() for ids in request["input"]]
+        status, reply = self.server.spoil([{"index": at, "data": table} for at, table in enumerate(tables)][::-1])
+        body = reply.encode() if isinstance(reply, str) else json.dumps({"data": reply}).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Pooling) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+
+        def load(folder, spoil=lambda items: (200, items)):
+            server.model, server.spoil, server.keys = AutoModelForTokenClassification.from_pretrained(folder), spoil, []
+            return f"http://127.0.0.1:{server.server_port}"
+
+        load.server = server
+        yield load
+        server.shutdown()
+
+
+@pytest.mark.parametrize("settings", [(), ("prm.head=scalar",), ("data.neutral=class",)])
+def test_served_scores_are_the_local_ones(serve, trained, rows_file, settings, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    folder, traces = trained(*settings), read_traces(rows_file) * 3
+    served, local = PRM.from_pretrained(folder, server=serve(folder)), PRM.from_pretrained(folder, device="cpu")
+    for got, expected in zip(served.score_traces(traces), local.score_traces(traces), strict=True):
+        assert got.step_scores == pytest.approx(expected.step_scores, abs=1e-5)
+    assert serve.server.keys == ["Bearer secret"] * 2
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda _: (500, "out of memory"), "answered 500: out of memory"),
+        (lambda _: (200, "<html>"), "no scores from"),
+        (lambda items: (200, items[1:]), "one table for each trace"),
+        (lambda items: (200, [item | {"data": item["data"][-1:]} for item in items]), "pooling_type"),
+        (lambda items: (200, [item | {"data": [[None, 0]] * len(item["data"])} for item in items]), "not finite"),
+    ],
+)
+def test_a_failed_request_is_an_error(cli, serve, trained, rows_file, tmp_path, spoil, message):
+    result = cli(
+        "score", rows_file, "--model", trained(), "--server", serve(trained(), spoil), "--output", tmp_path / "out"
+    )
+    assert (result.code, list(tmp_path.iterdir())) == (2, [])
+    assert message in result.err
+
+
+def test_eval_through_a_server(evaluate, serve, trained):
+    served = evaluate(tiny.branching_rows(), "--model", trained(), "--server", serve(trained()) + "/v1/")
+    assert served.json["y_pred_step_level"] == pytest.approx(
+        evaluate(tiny.branching_rows(), "--model", trained()).json["y_pred_step_level"], abs=1e-5
+    )
+
+
+def test_a_server_that_has_stopped_and_a_head_that_none_serves(serve, trained):
+    address = serve(trained())
+    with pytest.raises(InputError, match="prmtrain export"):
+        PRM.from_pretrained(trained("prm.head=label_token"), server=address)
+    serve.server.shutdown()
+    serve.server.server_close()
+    with pytest.raises(ConnectionError, match="no scores from"):
+        PRM.from_pretrained(trained(), server=address).score(*runs.SOLUTION)
