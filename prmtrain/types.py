@@ -79,14 +79,18 @@ class Trace:
         if not self.steps:
             raise InputError("there are no steps")
         for index, step in enumerate(self.steps):
-            _check_text(step, f"step {index}")
+            if not (isinstance(step, str) and step.isascii()):
+                _check_text(step, f"step {index}")
         if not isinstance(self.labels, list | tuple):
             raise InputError(f"the labels must be a list, not {brief(self.labels)}")
-        labels = (None,) * len(self.steps) if self.labels == () else self.labels
-        if len(labels) != len(self.steps):
-            raise InputError(f"{len(self.steps)} steps but {len(labels)} labels; use null for an unlabelled step")
+        if self.labels == ():
+            labels: tuple[Label, ...] = (None,) * len(self.steps)
+        elif len(self.labels) == len(self.steps):
+            labels = tuple(_checked_label(label, index) for index, label in enumerate(self.labels))
+        else:
+            raise InputError(f"{len(self.steps)} steps but {len(self.labels)} labels; use null for an unlabelled step")
         object.__setattr__(self, "steps", tuple(self.steps))
-        object.__setattr__(self, "labels", tuple(_checked_label(label, i) for i, label in enumerate(labels)))
+        object.__setattr__(self, "labels", labels)
 
     def to_dict(self) -> dict[str, Any]:
         """The trace as a row of prmtrain's JSONL format."""

@@ -8,10 +8,13 @@ import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import jiter
 
 from prmtrain.errors import InputError, first_line
 
@@ -63,10 +66,14 @@ def _json_rows(stream: Iterable[bytes], name: str) -> Iterator[Row]:
         if line.lstrip().startswith(b"[") or line.rstrip().endswith((b"{", b"[", b",")):
             yield from _document_rows(b"\n" * (number - 1) + line + b"".join(rest for _, rest in lines), name)
         elif line.strip():
-            yield from (_line_row(text, name, at) for at, text in chain([(number, line)], lines) if text.strip())
+            yield from (
+                _line_row(text, name, at) for at, text in chain([(number, line)], lines) if text and not text.isspace()
+            )
 
 
 def _line_row(line: bytes, name: str, number: int) -> Row:
+    with suppress(ValueError):  # several times faster than `json`, which has the last word on any line that it refuses
+        return Row(jiter.from_json(line, cache_mode="keys", catch_duplicate_keys=True), name, number)
     try:
         return Row(json.loads(line.decode().rstrip(), object_pairs_hook=_unique_fields), name, number)
     except (ValueError, RecursionError) as error:

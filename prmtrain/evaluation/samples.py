@@ -9,6 +9,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 from prmtrain.config.recipe import OnInvalid
 from prmtrain.errors import InputError, brief, reject
 from prmtrain.evaluation.answers import Grader, boxed, normal_form, unboxed
-from prmtrain.types import Aggregate, Trace
+from prmtrain.types import Aggregate, Label, Trace
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -83,64 +84,55 @@ class Collector:
     """Takes traces one at a time. Their scores are in `extra`, where a reader or a model's output puts them."""
 
     def __init__(self, grader: Grader, counts: Counter[str], *, fields: Sequence[str], neutral: str) -> None:
-        self._grader, self._counts, self._fields = grader, counts, [*dict.fromkeys([*fields, CLASS_FIELD])]
-        self._neutral = neutral
-        self._numbers: dict[str, array[float]] = defaultdict(lambda: array("d"))
-        self._ids: dict[str, dict[str, int]] = defaultdict(dict)
-        self._first: dict[tuple[str, bool], str] = {}  # where each kind of score was first present, or absent
+        self._grader, self._counts, self._neutral = grader, counts, neutral
+        self._values: dict[Label, float] = {None: math.nan, "neutral": _NEUTRAL[neutral]}
+        self._scores, self._labels, self._rows = array("d"), array("d"), array("d")
+        # Each numbers the values that it is asked for, in order.
+        self._problems, self._answers = _numbering(), _numbering()
+        self._groups = {name: _numbering() for name in (*fields, CLASS_FIELD)}
+        self._first: dict[bool, str] = {}  # the first row with step scores, and the first without
         self._traces: list[Trace] = []
 
     def add(self, trace: Trace) -> None:
         """Raises InputError with the cause alone, before anything of the trace is kept."""
-        extra, numbers = trace.extra, self._numbers
-        scores = _step_scores(extra, len(trace.steps), self._neutral)
-        ready = {name: _number(extra.get(name), name) for name in READY_SCORES}
-        ready["score"] = _number(extra.get("score"), "score") if scores is None else math.nan
+        extra, length = trace.extra, len(trace.steps)
+        scores = _step_scores(extra, length, self._neutral)
+        ready = [_number(extra[name], name) if name in extra else math.nan for name in READY_SCORES]
+        ready.append(_number(extra.get("score"), "score") if scores is None else math.nan)
         answer, correct = self._outcome(trace)
         blank = answer is None and "is_correct" in extra  # as in PRM800K's own script
         if not blank:
-            self._first.setdefault(("step_scores", scores is not None), trace.origin)
-        neutral = _NEUTRAL[self._neutral]
-        numbers["scores"].extend(scores or [math.nan] * len(trace.steps))
-        numbers["labels"].extend(
-            [math.nan if y is None else neutral if isinstance(y, str) else y for y in trace.labels]
-        )
-        numbers["problem"].append(self._id("problem", trace.problem))
-        numbers["length"].append(len(trace.steps))
-        numbers["correct"].append(correct)
-        numbers["answer"].append(-1 if answer is None else self._id("answer", normal_form(answer)))
-        numbers["blank"].append(blank)
-        for name, value in ready.items():
-            numbers[name].append(value)
-        for name in self._fields:
-            numbers[f"by {name}"].append(self._id(f"by {name}", _field(trace, name)))
+            self._first.setdefault(scores is not None, trace.origin)
+        self._scores.fromlist(scores or [math.nan] * length)
+        self._labels.extend(map(self._values.get, trace.labels, trace.labels))  # type: ignore[arg-type]
+        voted = -1 if answer is None else self._answers[normal_form(answer)]
+        groups = [numbers[_field(trace, name)] for name, numbers in self._groups.items()]
+        self._rows.fromlist([self._problems[trace.problem], length, correct, voted, blank, *ready, *groups])
         if len(self._traces) < _KEPT_TRACES:
             self._traces.append(trace)
 
     def finish(self) -> Samples:
-        if ("step_scores", True) in self._first and (origin := self._first.get(("step_scores", False))) is not None:
-            raise InputError(f"{origin}: the row has no step scores, but {self._first['step_scores', True]} has.")
-        column = {name: np.frombuffer(values) for name, values in self._numbers.items()}
-        groups = {name: (list(self._ids[f"by {name}"]), column[f"by {name}"].astype(np.int64)) for name in self._fields}
-        answer = column["answer"].astype(np.int64)
-        blank = (column["blank"] > 0) & (answer >= 0).any()  # with no answers at all, none is missing
+        if len(self._first) > 1:
+            raise InputError(f"{self._first[False]}: the row has no step scores, but {self._first[True]} has.")
+        names = (*READY_SCORES, "score")
+        problem, length, correct, answer, blank, *rest = (
+            np.frombuffer(self._rows).reshape(-1, 5 + len(names) + len(self._groups)).T
+        )
+        ready, groups = zip(names, rest, strict=False), zip(self._groups.items(), rest[len(names) :], strict=True)
+        blank = (blank > 0) & (answer >= 0).any()  # with no answers at all, none is missing
         self._counts["answerless_samples_not_chosen"] += int(blank.sum())
         return Samples(
-            problem=column["problem"].astype(np.int64),
-            length=column["length"].astype(np.int64),
-            scores=column["scores"],
-            labels=column["labels"],
-            correct=column["correct"],
-            answer=answer,
+            problem=problem.astype(np.int64),
+            length=length.astype(np.int64),
+            scores=np.frombuffer(self._scores),
+            labels=np.frombuffer(self._labels),
+            correct=correct,
+            answer=answer.astype(np.int64),
             blank=blank,
-            ready={name: column[name] for name in (*READY_SCORES, "score") if not np.isnan(column[name]).all()},
-            groups={name: group for name, group in groups.items() if group[0] != [_MISSING]},
+            ready={name: values for name, values in ready if not np.isnan(values).all()},
+            groups={name: ([*seen], ids.astype(np.int64)) for (name, seen), ids in groups if [*seen] != [_MISSING]},
             traces=self._traces,
         )
-
-    def _id(self, kind: str, value: str) -> int:
-        ids = self._ids[kind]
-        return ids.setdefault(value, len(ids))
 
     def _outcome(self, trace: Trace) -> tuple[str | None, float]:
         """A stated outcome stands. Otherwise the answer is graded, and a solution with none is wrong."""
@@ -175,14 +167,22 @@ def collect(traces: Iterable[Trace], collector: Collector, counts: Counter[str],
     return collector.finish()
 
 
+def _numbering() -> dict[str, int]:
+    return defaultdict(count().__next__)
+
+
 def _step_scores(extra: Mapping[str, Any], steps: int, neutral: str) -> list[float] | None:
     name, scores = "step_scores", extra.get("step_scores")
     try:
         if scores is None and extra.get("rating_probs"):
             name, share = "rating_probs", float(neutral != "negative")
-            scores = [min(step["1"] + share * step.get("0", 0), 1.0) for step in extra[name]]
-        if scores is None or (len(scores) == steps and all(0 <= score <= 1 for score in scores)):
-            return scores
+            scores = [step["1"] + share * step.get("0", 0) for step in extra[name]]
+            if 1 < max(scores) < 1.01:  # the ratings were rounded
+                scores = [min(score, 1) for score in scores]
+        if scores is None:
+            return None
+        if len(scores) == steps and min(scores) >= 0 and max(scores) <= 1 and not math.isnan(sum(scores)):
+            return list(scores)
     except (TypeError, KeyError, AttributeError):
         pass
     raise InputError(

@@ -10,7 +10,7 @@ import numpy as np
 from prmtrain.evaluation.samples import Floats, Ints, Samples
 
 EXACT_UP_TO = 16
-_DRAWS = 5e7  # samples drawn in all, for an estimate
+_DRAWS = 2e7  # samples drawn in all, for an estimate
 _TIE = 1e-12
 
 

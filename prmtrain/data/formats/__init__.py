@@ -38,6 +38,8 @@ _OPTIONAL_LABELS = {reader.optional_labels for reader in READERS.values()}
 
 def detect(row: Mapping[str, Any]) -> str:
     # A table that joins formats has nulls in the other formats' label columns.
+    if _OPTIONAL_LABELS.isdisjoint(row):
+        return _detect(tuple(row))
     return _detect(tuple(key for key, value in row.items() if value is not None or key not in _OPTIONAL_LABELS))
 
 

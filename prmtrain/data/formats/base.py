@@ -36,7 +36,7 @@ class Reader(ABC):
     ) -> Trace:
         """A trace with the row's id, answers and outcome, and its unused fields as `extra`."""
         fields = row.fields
-        correct = fields.get("correct")
+        correct, known = fields.get("correct"), {*self.fields, *used, *_COMMON_FIELDS}
         return Trace(
             problem,
             steps,
@@ -45,7 +45,7 @@ class Reader(ABC):
             answer=answer_text(fields, "answer"),
             gold_answer=answer_text(fields, "gold_answer"),
             correct=bool(correct) if correct in (0, 1) else get(fields, "correct", bool, optional=True),
-            extra={key: value for key, value in fields.items() if key not in (*self.fields, *used, *_COMMON_FIELDS)},
+            extra={key: value for key, value in fields.items() if key not in known},
             origin=row.origin,
         )
 
@@ -72,5 +72,6 @@ def get_integer(fields: Any, key: str, *, optional: bool = False, within: str = 
 
 
 def answer_text(fields: Mapping[str, Any], key: str) -> str | None:
-    value = fields.get(key)
+    if (value := fields.get(key)) is None or type(value) is str:
+        return value
     return str(value) if isinstance(value, int | float) else get(fields, key, str, optional=True)
