@@ -59,7 +59,8 @@ def run(arguments: Namespace) -> None:
 
     inputs, folder = _inputs(arguments), user_path(arguments.output_dir)
     plain = {key: getattr(arguments, key) for key in ("threshold", "by", "samples", "resamples", "seed")}
-    options = Options(**plain | {key: _named(arguments, key, inputs) for key in ("tune_on", "calibrate_on")})
+    tune_on, calibrate_on = (_named(arguments, key, inputs) for key in ("tune_on", "calibrate_on"))
+    options = Options(**plain, tune_on=tune_on, calibrate_on=calibrate_on)
     names = short_names(arguments.model, lambda name: user_path(name).resolve().name)
     sources = [model_source(name, arguments, settings, [*inputs.values()]) for name in arguments.model]
     folder.mkdir(parents=True, exist_ok=True)

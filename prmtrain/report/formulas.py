@@ -10,7 +10,8 @@ from markupsafe import Markup, escape
 # A dollar opens a formula only before a non-space, and closes one only after a non-space and not before a digit.
 _FORMULA = re.compile(
     r"\$\$(.{1,2000}?)\$\$|\\\[(.{1,2000}?)\\\]|\\\((.{1,2000}?)\\\)"
-    r"|(?<![\\$])\$(?![\s<])((?:\\.|[^$\\\n]){1,2000}?)(?<!\s)\$(?![\d<])",
+    r"|(?<![\\$])\$(?![\s<])((?:\\.|[^$\\\n]){1,2000}?)(?<!\s)\$(?![\d<])"
+    r"|(\\boxed\{(?:[^{}]|\{[^{}]{0,200}\}){1,200}\})",
     re.DOTALL,
 )
 _TAG = re.compile(r"math|m(?!action|glyph)[a-z]+")
