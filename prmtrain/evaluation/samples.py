@@ -115,11 +115,11 @@ class Collector:
         if len(self._first) > 1:
             raise InputError(f"{self._first[False]}: the row has no step scores, but {self._first[True]} has.")
         names = (*READY_SCORES, "score")
-        problem, length, correct, answer, blank, *rest = (
+        problem, length, correct, answer, answerless, *rest = (
             np.frombuffer(self._rows).reshape(-1, 5 + len(names) + len(self._groups)).T
         )
         ready, groups = zip(names, rest, strict=False), zip(self._groups.items(), rest[len(names) :], strict=True)
-        blank = (blank > 0) & (answer >= 0).any()  # with no answers at all, none is missing
+        blank = (answerless > 0) & (answer >= 0).any()  # with no answers at all, none is missing
         self._counts["answerless_samples_not_chosen"] += int(blank.sum())
         return Samples(
             problem=problem.astype(np.int64),
