@@ -48,7 +48,7 @@ class PRM:
         kernel = settings.model.attn_implementation
         self._model = source.scoring_model(dtype=dtype, attn_implementation=kernel, device=device)
         self._model.to(device)
-        self._forward = checked_forward(self._model, settings.packing.layout)
+        self._forward = checked_forward(self._model, settings.packing.layout, kernel=settings.packing.kernel)
 
     @classmethod
     def from_pretrained(

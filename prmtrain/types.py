@@ -28,6 +28,8 @@ Label = bool | float | Literal["neutral"] | None
 Aggregate = Literal["min", "product", "mean", "last"]
 # "prefixes" is the rows layout for a model that reads ahead: each step ends a row of its own.
 Layout = Literal["tree", "rows", "prefixes"]
+# How attention is computed over a tree, the fastest first.
+Kernel = Literal["flash", "tiles", "dense"]
 
 # A class's place here is its column in every target and every logit.
 CLASSES = ("wrong", "correct", "neutral")

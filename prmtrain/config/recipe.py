@@ -17,7 +17,7 @@ from pydantic import (
 
 from prmtrain.config.section import Section
 from prmtrain.config.spec import Head, LabelTokens, Loss, Side, Template
-from prmtrain.types import Aggregate
+from prmtrain.types import Aggregate, Kernel
 
 DEFAULT_MAX_LENGTH = 2048
 DEFAULT_MAX_TOKENS = 2048
@@ -157,6 +157,7 @@ class DataSection(BaseDataSection):
 class PackingSection(Section):
     layout: Literal["tree", "rows"] | None = None
     max_tokens: PositiveInt = DEFAULT_MAX_TOKENS
+    kernel: Literal["auto"] | Kernel = "auto"
 
 
 class BaseTrainSection(Section):

@@ -27,7 +27,7 @@ _BABELSCAPE = Template(
 )
 _QWEN_SYSTEM = r"Please reason step by step, and put your final answer within \boxed{}."
 _QWEN_MARKER = "<extra_0>"
-_OUR_INSTRUCTION = (
+OUR_INSTRUCTION = (
     'You will get a solution one step at a time. Answer each step with one word: "{correct}" if it holds, '
     '"{wrong}" if it does not.'
 )
@@ -45,7 +45,7 @@ def named_template(name: TemplateName, tokenizer: PreTrainedTokenizerBase, *, co
         return _BABELSCAPE
     if name == "qwen":
         return _from_chat_template(tokenizer, lambda: _qwen(tokenizer))
-    return dialogue(tokenizer, fover_opening(_OUR_INSTRUCTION.format(correct=correct, wrong=wrong)), correct)
+    return dialogue(tokenizer, fover_opening(OUR_INSTRUCTION.format(correct=correct, wrong=wrong)), correct)
 
 
 def fover_opening(instruction: str) -> str:

@@ -1,9 +1,11 @@
 """What a model's configuration says about the heads, layouts and lengths that it can take. No weights are read."""
 
+from __future__ import annotations
+
 import dataclasses
 import inspect
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -13,15 +15,18 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from prmtrain.config.spec import Head
 from prmtrain.errors import InputError
+from prmtrain.model.attention import IMPLEMENTATION
 from prmtrain.types import Layout
+
+if TYPE_CHECKING:
+    from prmtrain.config.spec import Head
 
 logger = logging.getLogger(__name__)
 
 # Any other kind of layer mixes tokens in a way that our mask does not describe.
 _MASKABLE_LAYERS = {"full_attention", "sliding_attention"}
-_MASKABLE_KERNELS = {None, "sdpa", "eager"}
+_MASKABLE_KERNELS = {None, "sdpa", "eager", IMPLEMENTATION}
 
 
 def available_heads(config: PreTrainedConfig) -> list[Head]:
@@ -51,6 +56,19 @@ def layer_windows(config: PreTrainedConfig) -> dict[str, int | None]:
     if not kinds:
         return {"sliding_attention" if window else "full_attention": window or None}
     return {kind: window if kind == "sliding_attention" else None for kind in kinds}
+
+
+def windows_by_layer(config: PreTrainedConfig) -> list[int | None]:
+    text, windows = config.get_text_config(), layer_windows(config)
+    return [windows[kind] for kind in _declared(text, "layer_types") or [*windows] * text.num_hidden_layers]
+
+
+def head_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
+    """The number of query heads, that of key heads, and their size."""
+    text = config.get_text_config()
+    heads = text.num_attention_heads
+    size = getattr(text, "head_dim", None) or text.hidden_size // heads
+    return heads, getattr(text, "num_key_value_heads", None) or heads, size
 
 
 def length_limit(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int | None:

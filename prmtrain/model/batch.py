@@ -4,10 +4,11 @@ Shapes: B rows, T tokens in a row, R the most markers in a row, M markers, C cla
 """
 
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from prmtrain.types import Layout, Pack
@@ -30,7 +31,15 @@ class Batch:
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-        return replace(self, **{name: value.to(device, non_blocking=non_blocking) for name, value in tensors.items()})  # type: ignore[arg-type]
+        return replace(self, **{name: send(value, device) for name, value in tensors.items()})  # type: ignore[arg-type]
+
+
+def send(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
+    """A copy to a GPU from ordinary memory would wait for all the work queued before it."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def make_batch(pack: Pack, layout: Layout) -> Batch:

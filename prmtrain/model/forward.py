@@ -8,17 +8,22 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.trainer_utils import unwrap_peft_model
 
-from prmtrain.model.architecture import layer_windows
+from prmtrain.model.architecture import head_shape, layer_windows, windows_by_layer
+from prmtrain.model.attention import IMPLEMENTATION, PackAttention
 from prmtrain.model.batch import Batch
 from prmtrain.model.mask import tree_masks
-from prmtrain.types import Layout
+from prmtrain.types import Kernel, Layout
 
 
 class MarkerForward:
     """Built from the bare model and called with the wrapped one: DDP, ZeRO and FSDP all hook its forward."""
 
-    def __init__(self, model: PreTrainedModel, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, model: PreTrainedModel, layout: Layout, kernel: Kernel = "dense") -> None:
+        self.layout, self.kernel = layout, kernel
+        if kernel != "dense":
+            unwrap_peft_model(model).set_attn_implementation(IMPLEMENTATION)
+            self._layers = windows_by_layer(model.config)
+            self._flash_size = head_shape(model.config)[2] if kernel == "flash" else None
         self._windows = layer_windows(model.config)
         self._bare = model
         self._parameters = set(inspect.signature(type(unwrap_peft_model(model)).forward).parameters)
@@ -37,6 +42,9 @@ class MarkerForward:
         return at_markers.float()
 
     def _attention_arguments(self, batch: Batch) -> dict[str, Any]:
+        if self.layout == "tree" and self.kernel != "dense":
+            attention = PackAttention(batch.pack, self._layers, self._flash_size)
+            return {**attention.arguments(batch.input_ids.device), "position_ids": batch.position_ids[None]}
         if self.layout == "tree":
             dtype = self._bare.dtype  # read late, since DeepSpeed casts the model
             mask = tree_masks(batch.subtree_end, batch.position_ids, self._windows, dtype)

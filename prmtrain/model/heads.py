@@ -3,15 +3,21 @@
 The loss is a sum over markers, linear in `target_mass`. That is why merging traces leaves it unchanged.
 """
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from prmtrain.config.spec import PRMSpec
 from prmtrain.model.batch import Batch
 from prmtrain.types import CORRECT, WRONG
+
+if TYPE_CHECKING:
+    from prmtrain.config.spec import PRMSpec
 
 
 def head_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
@@ -24,7 +30,9 @@ def class_logits(logits: Tensor, spec: PRMSpec) -> Tensor:
     """[M, outputs] to [M, C]. A softmax over (0, z) is the sigmoid of z."""
     if spec.head == "scalar":
         return torch.cat([torch.zeros_like(logits), logits], dim=1)
-    return logits[:, list(spec.label_token_ids)] if spec.head == "label_token" else logits
+    if spec.head == "label_token":  # indexing with a list would wait for the device
+        return torch.stack([logits[:, token] for token in spec.label_token_ids], dim=1)
+    return logits
 
 
 def class_probabilities(logits: Tensor, spec: PRMSpec) -> NDArray[np.float64]:

@@ -15,7 +15,7 @@ from prmtrain.config.spec import PRMSpec
 from prmtrain.errors import InputError
 from prmtrain.model import demo, lora
 from prmtrain.model.architecture import choose_layout
-from prmtrain.model.check import check_sharded, checked_forward
+from prmtrain.model.check import checked_forward, checked_sharded
 from prmtrain.model.forward import MarkerForward
 from prmtrain.model.load import ModelSource
 from prmtrain.training import backend, fingerprint, run_folder, tracking
@@ -54,7 +54,8 @@ def train(recipe: Recipe) -> Result | None:
     layout = choose_layout(source.config, recipe.packing.layout, recipe.model.attn_implementation)
     data = prepare_data(recipe, spec, source.tokenizer, layout)
     model, save_base = _load(source, spec, recipe, arguments)
-    forward = MarkerForward(model, layout) if sharded else checked_forward(model, recipe.packing.layout, layout)
+    kernel = recipe.packing.kernel
+    forward = MarkerForward(model, layout) if sharded else checked_forward(model, recipe.packing.layout, layout, kernel)
     if len(set(ranks.gather(forward.layout))) > 1:
         raise InputError("the start-up check passed on some devices and failed on others. Set packing.layout=rows.")
     if forward.layout != layout:
@@ -70,7 +71,7 @@ def train(recipe: Recipe) -> Result | None:
         ranks.on_main(save_base)
         if sharded:
             half = arguments.mixed_precision != "no"
-            check_sharded(model, trainer.model_wrapped, forward.layout, arguments.device, half)
+            trainer.forward = checked_sharded(model, trainer.model_wrapped, layout, kernel, arguments.device, half)
 
     def on_end() -> None:
         if arguments.report_to:

@@ -58,7 +58,7 @@ class PRMTrainer(ResumableTrainer):
             eval_dataset=held_out and held_out.packs,
             processing_class=tokenizer,
         )
-        self._spec, self._forward, self._train, self._held_out = spec, forward, train, held_out
+        self._spec, self.forward, self._train, self._held_out = spec, forward, train, held_out
         self._masses = [_mass(pack) for pack in train.packs]
         self._eval_scores: Scores = {}
 
@@ -67,7 +67,7 @@ class PRMTrainer(ResumableTrainer):
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], **_: Any) -> Tensor:  # type: ignore[override]
         batch: Batch = inputs["batch"].to(self.args.device)
-        loss = summed_loss(self._forward(model, batch), batch, self._spec)
+        loss = summed_loss(self.forward(model, batch), batch, self._spec)
         self.watch(loss, inputs["pass"])
         mass = math.fsum(self._masses[item] for item in inputs["pass"].step)
         return loss * (ranks.count() / mass)  # the ranks average their gradients
@@ -128,7 +128,7 @@ class PRMTrainer(ResumableTrainer):
         sizes, own = [len(pack.input_ids) for pack in packs], []
         for inputs in StepLoader(sizes, lambda items: self._inputs(packs, items), per_step=len(packs)):
             batch: Batch = inputs["batch"].to(self.args.device)
-            logits = self._forward(self.model_wrapped, batch)
+            logits = self.forward(self.model_wrapped, batch)
             loss, table = summed_loss(logits, batch, self._spec).item(), class_probabilities(logits, self._spec)
             own += [(item, loss, table[batch.pack.owners[:, 2]]) for item in inputs["pass"].items]
         _, losses, tables = zip(*sorted(result for share in ranks.gather(own) for result in share), strict=True)
@@ -139,7 +139,7 @@ class PRMTrainer(ResumableTrainer):
         return dict(zip(pairs, step_scores(table, self._spec.score_neutral_as).tolist(), strict=True))
 
     def _inputs(self, packs: Sequence[Pack], items: list[int]) -> dict[str, Any]:
-        batch = make_batch(packs[items[0]] if items else filler_pack(packs[0]), self._forward.layout)
+        batch = make_batch(packs[items[0]] if items else filler_pack(packs[0]), self.forward.layout)
         return {"input_ids": batch.input_ids, "batch": batch}  # Trainer counts tokens and FLOPs from input_ids
 
 

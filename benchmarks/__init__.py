@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m benchmarks --help` lists them, and docs/speed.md has their methods and figures."""

@@ -1,0 +1,223 @@
+"""Each contender's epoch. All train every weight in fp32 with fused AdamW and clipping, and without checkpointing.
+
+The time is that of the loop alone: not of importing, loading, tokenising for training, or saving.
+"""
+
+import random
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, AutoTokenizer
+
+from benchmarks.workloads import MAX_LENGTH
+from prmtrain import PRM, Trace, read_traces
+from prmtrain.config.load import load_recipe
+from prmtrain.encoding.encoder import Encoder
+from prmtrain.encoding.templates import OUR_INSTRUCTION, fover_opening
+from prmtrain.packing.forest import build_pack
+from prmtrain.training.resolve import model_source, resolve
+from prmtrain.training.run import train
+from prmtrain.types import EncodedTrace
+
+BATCH = 8
+_IGNORED = -100
+_MOST_PADDING = 128  # in a length-sorted batch: about what another pass costs in the embedding's gradient
+_Row = tuple[Tensor, Tensor]  # ids and labels
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Path
+    rows: Path
+    folder: Path
+    max_tokens: int
+    overrides: tuple[str, ...]
+    trl: Path | None
+
+    def recipe(self, *more: str) -> Any:
+        keys = [f"model.name_or_path={self.model}", f"data.train={self.rows}", f"data.max_length={MAX_LENGTH}"]
+        keys += [f"packing.max_tokens={self.max_tokens}", "train.packs_per_step=1", "data.cache=false"]
+        keys += [f"train.output_dir={self.folder}", "train.save_strategy=no", "train.use_cpu=true"]
+        return load_recipe(None, [*keys, *self.overrides, *more])
+
+
+@dataclass(frozen=True)
+class Epoch:
+    seconds: float
+    tokens: int  # computed, with any padding
+
+
+def tree(job: Job) -> Epoch:
+    result = train(job.recipe())
+    assert result is not None
+    return Epoch(result.metrics["train_runtime"], result.metrics["packed_tokens"])
+
+
+def rows(job: Job) -> Epoch:
+    """Rows sorted by length over the whole set, next to no padding, no mask, and a bare loop."""
+    return _bare_loop(job, list(_sorted_batches([_labelled(row) for row in _encoded(job)], job.max_tokens)))
+
+
+def limit(job: Job) -> Epoch:
+    """The same loop on the tree's tokens, cut into causal rows of the mean length."""
+    encoded = _encoded(job)
+    length = round(sum(len(row.input_ids) for row in encoded) / len(encoded))
+    ids = torch.from_numpy(build_pack(encoded).input_ids).long()
+    cut = [(part, torch.full_like(part, _IGNORED).index_fill(0, torch.tensor(-1), 1)) for part in ids.split(length)]
+    return _bare_loop(job, list(_sorted_batches(cut, job.max_tokens)))
+
+
+def trl(job: Job) -> Epoch:
+    sys.path.insert(0, str(job.trl))
+    from datasets import Dataset
+    from trl import __version__
+    from trl.experimental.prm import PRMConfig, PRMTrainer
+
+    assert __version__ == "1.13.0", __version__
+    table = [
+        {"prompt": t.problem, "completions": t.steps, "labels": [_IGNORED if x is None else int(x) for x in t.labels]}
+        for t in read_traces(job.rows)
+    ]
+    return _trainer_epoch(job, PRMTrainer, PRMConfig(**_settings(job)), _classifier(job), Dataset.from_list(table))
+
+
+def sft(job: Job) -> Epoch:
+    """The conversations of the `fover` template, with the loss on the last verdict."""
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    def conversation(trace: Trace) -> dict[str, Any]:
+        opening = fover_opening(OUR_INSTRUCTION.format(correct="correct", wrong="incorrect"))
+        steps = [opening.replace("{problem}", trace.problem) + trace.steps[0], *trace.steps[1:]]
+        turns = [turn for step in steps for turn in (("user", step), ("assistant", "correct"))][:-1]
+        verdict = {"role": "assistant", "content": "correct" if trace.labels[-1] else "incorrect"}
+        return {"prompt": [{"role": role, "content": text} for role, text in turns], "completion": [verdict]}
+
+    table = Dataset.from_list([conversation(trace) for trace in read_traces(job.rows)])
+    config = SFTConfig(**_settings(job), activation_checkpointing=False)
+    return _trainer_epoch(job, SFTTrainer, config, AutoModelForCausalLM.from_pretrained(job.model), table)
+
+
+def score(job: Job) -> Epoch:
+    """Unlike the two below, this time includes tokenising."""
+    prm, traces, tokens = PRM.from_pretrained(job.model, device="cpu"), read_traces(job.rows), []
+    prm._model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
+    return Epoch(_timed(lambda: prm.score_traces(traces)), sum(tokens))
+
+
+def score_in_order(job: Job) -> Epoch:
+    return _padded_scoring(job, _encoded(job))
+
+
+def score_sorted(job: Job) -> Epoch:
+    return _padded_scoring(job, sorted(_encoded(job), key=lambda row: len(row.input_ids)))
+
+
+CONTENDERS: dict[str, tuple[str, Callable[[Job], Epoch]]] = {
+    "tree": ("prmtrain", tree),
+    "limit": ("the limit", limit),
+    "rows": ("sorted rows", rows),
+    "trl": ("TRL PRMTrainer", trl),
+    "sft": ("TRL SFTTrainer", sft),
+    "score": ("prmtrain", score),
+    "score_sorted": ("sorted batches", score_sorted),
+    "score_in_order": ("batches in file order", score_in_order),
+}
+
+
+def _timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _encoded(job: Job) -> list[EncodedTrace]:
+    recipe = job.recipe()
+    source = model_source(recipe.model)
+    return list(Encoder(source.tokenizer, resolve(recipe, source)[1]).encode(read_traces(job.rows)))
+
+
+def _classifier(job: Job) -> Any:
+    model = AutoModelForTokenClassification.from_pretrained(job.model, num_labels=2)
+    model.config.use_cache, model.dropout.p = False, 0.0
+    return model
+
+
+def _labelled(row: EncodedTrace) -> _Row:
+    ids, read = torch.from_numpy(row.input_ids).long(), row.select(row.target_mass.sum(axis=1) > 0)
+    labels = torch.full_like(ids, _IGNORED)
+    labels[read.markers.tolist()] = torch.from_numpy(read.target_mass.argmax(axis=1))
+    return ids, labels
+
+
+def _sorted_batches(table: list[_Row], max_tokens: int) -> Iterator[list[_Row]]:
+    batch: list[_Row] = []
+    for row in sorted(table, key=lambda row: -len(row[0])):
+        padded = (len(batch) + 1) * len((batch or [row])[0][0])
+        if batch and (padded > max_tokens or padded - sum(len(ids) for ids, _ in [*batch, row]) > _MOST_PADDING):
+            yield batch
+            batch = []
+        batch.append(row)
+    yield batch
+
+
+def _bare_loop(job: Job, groups: list[list[_Row]]) -> Epoch:
+    """It takes a step about as often, in tokens, as the tree does."""
+    model = _classifier(job).train()
+    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    batches = [
+        (_padded((ids for ids, _ in group), 0), _padded((labels for _, labels in group), _IGNORED))
+        for group in random.Random(0).sample(groups, len(groups))
+    ]
+
+    def epoch() -> None:
+        tokens = 0
+        for at, (ids, labels) in enumerate(batches, 1):
+            model(input_ids=ids, labels=labels).loss.backward()
+            if at == len(batches) or (tokens := tokens + ids.numel()) >= 0.9 * job.max_tokens:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimiser.step()
+                optimiser.zero_grad()
+                tokens = 0
+
+    return Epoch(_timed(epoch), sum(ids.numel() for ids, _ in batches))
+
+
+def _padded(parts: Iterable[Tensor], value: int) -> Tensor:
+    return pad_sequence(list(parts), batch_first=True, padding_value=value)
+
+
+def _settings(job: Job) -> dict[str, Any]:
+    quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
+    same = {"use_cpu": True, "bf16": False, "optim": "adamw_torch_fused", "gradient_checkpointing": False}
+    size = {"per_device_train_batch_size": BATCH, "max_length": MAX_LENGTH, "num_train_epochs": 1}
+    return {"output_dir": str(job.folder), **quiet, **same, **size}
+
+
+def _trainer_epoch(job: Job, kind: Any, config: Any, model: Any, table: Any) -> Epoch:
+    tokenizer, tokens = AutoTokenizer.from_pretrained(job.model), []
+    trainer = kind(model=model, args=config, train_dataset=table, processing_class=tokenizer)
+    assert not model.is_gradient_checkpointing and not trainer.args.gradient_checkpointing
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
+    return Epoch(trainer.train().metrics["train_runtime"], sum(tokens))
+
+
+def _padded_scoring(job: Job, encoded: list[EncodedTrace]) -> Epoch:
+    """Padding is on the right, so a causal model needs no mask and keeps its fastest kernel."""
+    model, groups = _classifier(job).eval(), [encoded[at : at + BATCH] for at in range(0, len(encoded), BATCH)]
+    batches = [_padded((torch.from_numpy(row.input_ids).long() for row in group), 0) for group in groups]
+
+    @torch.inference_mode()
+    def scores() -> list[Tensor]:
+        tables = (model(input_ids=ids).logits.softmax(dim=-1) for ids in batches)
+        pairs = (pair for table, group in zip(tables, groups, strict=True) for pair in zip(table, group, strict=True))
+        return [table[row.markers.tolist(), 1] for table, row in pairs]
+
+    return Epoch(_timed(scores), sum(ids.numel() for ids in batches))

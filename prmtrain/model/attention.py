@@ -1,0 +1,67 @@
+"""Our kernels as an attention implementation of transformers. A call that brings no pack is plain SDPA."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from prmtrain.model.kernels import Runs, Tiles
+from prmtrain.packing.spans import run_starts
+from prmtrain.types import Pack
+
+IMPLEMENTATION = "prmtrain_sdpa"
+# FlashAttention needs a copy of its path for every chain. Past this many times the pack, tiles take less memory.
+_MOST_COPIES = 8
+
+
+class PackAttention:
+    """Serves all layers of one pass, and prepares each kernel once.
+
+    `windows` has each layer's sliding window. `flash_size` is the head size for which FlashAttention passed its check.
+    """
+
+    def __init__(self, pack: Pack, windows: list[int | None], flash_size: int | None) -> None:
+        self._pack, self._windows = pack, windows
+        few_copies = pack.position_ids[run_starts(pack)].sum() <= _MOST_COPIES * len(pack.input_ids)
+        self._flash_size = flash_size if few_copies else None
+        self._kernels: dict[tuple[int | None, torch.device], Runs | Tiles] = {}
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
+    ) -> Tensor:
+        window, device, dtype = self._windows[layer], value.device, value.dtype
+        if (window, device) not in self._kernels:
+            flash = dtype.itemsize == 2 and not dropout and query.shape[-1] == value.shape[-1] == self._flash_size
+            kernel = Runs(self._pack, window, device) if flash else Tiles(self._pack, window, device, dtype)
+            self._kernels[window, device] = kernel
+        # Under autocast, RoPE leaves the queries and keys in fp32.
+        return self._kernels[window, device](query.to(dtype), key.to(dtype), value, scale, dropout)
+
+    def arguments(self, device: torch.device) -> dict[str, Any]:
+        """transformers builds no mask when given one, and an empty one fails in any layer that would use it."""
+        return {"pack_attention": self, "attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)}
+
+
+@torch.compiler.disable  # its shapes change with every pack
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    pack_attention: PackAttention | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if pack_attention is None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, **options)
+    layer: Any = module.layer_idx
+    return pack_attention(layer, query, key, value, scaling, dropout), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)  # else an ordinary padded call would lose its mask

@@ -1,0 +1,86 @@
+"""Attention over a pack at a cost that follows the visible pairs. `mask.py` is the dense reference.
+
+Both kernels take [1, heads, T, size] tensors and return [1, T, heads, size], and neither waits for the device.
+"""
+
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
+
+from prmtrain.model.batch import send
+from prmtrain.model.mask import span_mask
+from prmtrain.packing.spans import run_starts, spans_of, tile_starts
+from prmtrain.types import Pack
+
+CPU_TILE, GPU_TILE = 192, 512
+# Not cuDNN, which builds a plan for every new shape.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
+
+
+class Tiles:
+    """Each tile attends to its gathered ancestors and itself under a small mask. It runs wherever SDPA does."""
+
+    def __init__(self, pack: Pack, window: int | None, device: torch.device, dtype: torch.dtype) -> None:
+        self._spans = spans = spans_of(pack, tile_starts(pack, CPU_TILE if device.type == "cpu" else GPU_TILE), window)
+        self._keys = send(spans.keys, device)
+        ends, depths = send(pack.subtree_end, device), send(pack.position_ids, device)
+        self._masks = [
+            span_mask(keys[-count:], keys, ends, depths, window, dtype)
+            for keys, count in zip(self._keys.split(spans.key_counts), spans.query_counts, strict=True)
+        ]
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float) -> Tensor:
+        shared = query.shape[1] // key.shape[1]
+        key, value = _gather(key, self._keys), _gather(value, self._keys)
+        if not query.is_cpu and shared > 1:  # elsewhere a mask and grouped heads together take the slow path
+            key, value = (part.repeat_interleave(shared, dim=1) for part in (key, value))
+        # One split each: slices would give every tile a gradient of the whole pack's size.
+        queries = query[0].transpose(0, 1).split(self._spans.query_counts)
+        tiles = zip(queries, key.split(self._spans.key_counts), value.split(self._spans.key_counts), strict=True)
+        outputs = []
+        with sdpa_kernel(_BACKENDS):
+            for tile, mask in zip(tiles, self._masks, strict=True):
+                q, k, v = (part[None].transpose(1, 2) for part in tile)
+                output = functional.scaled_dot_product_attention(
+                    q, k, v, mask, dropout, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+                )
+                outputs.append(output.transpose(1, 2))
+        return torch.cat(outputs, dim=1)
+
+
+class Runs:
+    """Each chain is one sequence of variable-length FlashAttention, whose causal mask is aligned to the last key."""
+
+    def __init__(self, pack: Pack, window: int | None, device: torch.device) -> None:
+        spans = spans_of(pack, run_starts(pack), window)
+        self._keys = send(spans.keys, device) if len(spans.keys) > len(pack.input_ids) else None
+        counts = (spans.query_counts, spans.key_counts)
+        self._starts = [send(np.array([*accumulate(part, initial=0)], dtype=np.int32), device) for part in counts]
+        self._longest = [max(part) for part in counts]
+        self._window = (-1 if window is None else window - 1, 0)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float) -> Tensor:
+        assert not dropout, "this kernel has none"
+        q, k, v = _gather(query, None), _gather(key, self._keys), _gather(value, self._keys)
+        (q_starts, k_starts), (q_most, k_most) = self._starts, self._longest
+        output = varlen_attn(
+            q, k, v, q_starts, k_starts, q_most, k_most, scale=scale, window_size=self._window, enable_gqa=True
+        )
+        assert isinstance(output, Tensor)
+        return output[None]
+
+
+def _gather(states: Tensor, tokens: Tensor | None) -> Tensor:
+    """[1, heads, T, size] to [tokens, heads, size]."""
+    rows = states[0].transpose(0, 1)
+    if tokens is None:
+        return rows.contiguous()
+    if rows.is_cpu:
+        return rows.index_select(0, tokens)
+    # An embedding sums a repeated row's gradients in fp32 and in a fixed order; index_select does neither on a GPU.
+    return functional.embedding(tokens, rows.flatten(1)).unflatten(1, rows.shape[1:])
