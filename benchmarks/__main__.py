@@ -16,7 +16,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=3, help="runs of each contender, or seeds")
     parser.add_argument("--patience", type=float, default=600, help="seconds after which a contender is not repeated")
-    parser.add_argument("--shape", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the configuration and tokenizer")
+    parser.add_argument(
+        "--shape", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the configuration and tokenizer"
+    )
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--problems", type=int, help="default: 20, or 1,000 for quality")
     parser.add_argument("--work", nargs="+", choices=("phase1", "phase2", "prefixes", "unbranched", "score"))
@@ -29,7 +31,9 @@ def main(argv: list[str] | None = None) -> None:
     if arguments.data is None and set(chosen) != {"quality"}:
         parser.error("give --data or set PRMTRAIN_TEST_DATA; docs/development.md lists the files")
     # Before torch and tokenizers are imported, here and in the processes that we start.
-    os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"), str(arguments.threads)))
+    os.environ.update(
+        dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"), str(arguments.threads))
+    )
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
     for name in chosen:
         with tempfile.TemporaryDirectory() as folder:

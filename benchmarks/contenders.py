@@ -1,5 +1,6 @@
-"""Each contender's epoch. All train every weight in fp32 with fused AdamW and clipping, and without checkpointing.
+"""Each contender's epoch. All train in fp32 with fused AdamW and clipping, and without checkpointing.
 
+The embedding is frozen: it is a fifth of the real model's weights but most of the cut one's, whose steps it would fill.
 The time is that of the loop alone: not of importing, loading, tokenising for training, or saving.
 """
 
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -21,6 +23,7 @@ from prmtrain import PRM, Trace, read_traces
 from prmtrain.config.load import load_recipe
 from prmtrain.encoding.encoder import Encoder
 from prmtrain.encoding.templates import OUR_INSTRUCTION, fover_opening
+from prmtrain.model.load import ModelSource
 from prmtrain.packing.forest import build_pack
 from prmtrain.training.resolve import model_source, resolve
 from prmtrain.training.run import train
@@ -28,7 +31,7 @@ from prmtrain.types import EncodedTrace
 
 BATCH = 8
 _IGNORED = -100
-_MOST_PADDING = 128  # in a length-sorted batch: about what another pass costs in the embedding's gradient
+_MOST_PADDING = 32  # tokens in a length-sorted batch: about the fixed cost of another pass
 _Row = tuple[Tensor, Tensor]  # ids and labels
 
 
@@ -55,7 +58,9 @@ class Epoch:
 
 
 def tree(job: Job) -> Epoch:
-    result = train(job.recipe())
+    load = ModelSource.model
+    with patch.object(ModelSource, "model", lambda *given, **named: _frozen(load(*given, **named))):
+        result = train(job.recipe())
     assert result is not None
     return Epoch(result.metrics["train_runtime"], result.metrics["packed_tokens"])
 
@@ -102,7 +107,7 @@ def sft(job: Job) -> Epoch:
 
     table = Dataset.from_list([conversation(trace) for trace in read_traces(job.rows)])
     config = SFTConfig(**_settings(job), activation_checkpointing=False)
-    return _trainer_epoch(job, SFTTrainer, config, AutoModelForCausalLM.from_pretrained(job.model), table)
+    return _trainer_epoch(job, SFTTrainer, config, _frozen(AutoModelForCausalLM.from_pretrained(job.model)), table)
 
 
 def score(job: Job) -> Epoch:
@@ -147,6 +152,11 @@ def _encoded(job: Job) -> list[EncodedTrace]:
 def _classifier(job: Job) -> Any:
     model = AutoModelForTokenClassification.from_pretrained(job.model, num_labels=2)
     model.config.use_cache, model.dropout.p = False, 0.0
+    return _frozen(model)
+
+
+def _frozen(model: Any) -> Any:
+    model.get_input_embeddings().requires_grad_(False)
     return model
 
 

@@ -38,7 +38,7 @@ def open_output(path: str | Path | None) -> Iterator[TextIO]:
     draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        stream = draft.open("w", encoding="utf-8", newline="\n")
+        stream = draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}.") from error
     try:

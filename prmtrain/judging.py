@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from prmtrain.config.recipe import DataSection
-from prmtrain.data.formats.samples import NO_STEPS
 from prmtrain.data.read import describe_counts, read_source
 from prmtrain.data.sources import Listing
 from prmtrain.errors import InputError
 from prmtrain.evaluation.answers import Grader
-from prmtrain.evaluation.results import Input, Options, Result, measure, performance_json
+from prmtrain.evaluation.results import Input, Options, Result, check_field, measure, performance_json
 from prmtrain.evaluation.robustness import perturbation_figures
 from prmtrain.evaluation.samples import Collector, collect
 from prmtrain.files import open_output, write_json, write_row
@@ -50,6 +49,8 @@ def evaluate(job: Job, models: Mapping[str, Callable[[], "PRM"]]) -> dict[str, R
             inputs = {name: _collect(job, *_read(job, name), grader) for name in job.inputs}
             results[OWN_SCORES] = measure(inputs, job.options, job.aggregate or "min")
         read = {name: _read_for_scoring(job, name) for name in job.inputs} if models else {}
+        for field in job.options.by if models else ():
+            check_field(field, [trace for traces, _ in read.values() for trace in traces])
         for model, load in models.items():
             prm, inputs = load(), {}
             for name, (traces, counts) in read.items():
@@ -86,8 +87,8 @@ def _read(job: Job, name: str) -> tuple[Iterator[Trace], Counter[str]]:
 def _read_for_scoring(job: Job, name: str) -> tuple[list[Trace], Counter[str]]:
     stream, counts = _read(job, name)
     traces = list(stream)
-    if counts[NO_STEPS]:
-        raise InputError(f"{name} has {counts[NO_STEPS]:,} samples without steps, which no model can score.")
+    if stepless := sum(trace.steps == ("",) and "is_correct" in trace.extra for trace in traces):
+        raise InputError(f"{name} has {stepless:,} samples without steps, which no model can score.")
     return traces, counts
 
 

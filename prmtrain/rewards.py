@@ -1,5 +1,6 @@
 """A PRM as a reward function for TRL's `GRPOTrainer`."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ Text = str | Sequence[dict[str, Any]]  # plain, or the messages of a conversatio
 Splitter = Literal["blank_line", "line"] | Callable[[str], Sequence[str]]
 
 _SPLITTERS: dict[str, Callable[[str], Sequence[str]]] = {
-    "blank_line": lambda text: text.replace("\r\n", "\n").split("\n\n"),
+    "blank_line": lambda text: re.split(r"\n[ \t]*\n", text.replace("\r\n", "\n")),
     "line": lambda text: text.split("\n"),
 }
 
@@ -51,9 +52,14 @@ class Reward:
         return [scored.get(id(trace)) for trace in traces]
 
     def _trace(self, prompt: Text, completion: Text) -> Trace | None:
+        if not isinstance(prompt, Sequence):
+            raise InputError(f"a problem must be text or messages, not {brief(prompt)}.")
         if not (questions := _texts(prompt, "user")):
             raise InputError(f"a prompt has no message from the user: {brief(prompt)}.")
-        steps = [step.strip() for text in _texts(completion, "assistant") for step in self._split(text) if step.strip()]
+        parts = [self._split(text) for text in _texts(completion, "assistant")]
+        if any(isinstance(part, str) for part in parts):
+            raise InputError("the splitter returned one string; it must return a list of steps.")
+        steps = [step.strip() for part in parts for step in part if step.strip()]
         return Trace(questions[-1].strip(), steps) if steps else None
 
 

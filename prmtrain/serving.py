@@ -59,13 +59,20 @@ class Server:
                     f"{self._url} gave a table of shape {table.shape} for {len(own)} tokens and {width} outputs. "
                     """Serve this model with --runner pooling --pooler-config '{"pooling_type": "ALL"}'."""
                 )
-        return [table.reshape(-1, width) for table in tables]
+        tables = [table.reshape(-1, width) for table in tables]
+        values = np.concatenate(tables)
+        if width > 1 and (values >= 0).all() and np.allclose(values.sum(axis=1), 1, atol=1e-2):
+            raise ConnectionError(f"{self._url} gave probabilities, though we asked for logits. Upgrade vLLM.")
+        return tables
 
     def _post(self, body: dict[str, Any]) -> Any:
-        request = urllib.request.Request(self._url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-        if key := os.environ.get("VLLM_API_KEY"):
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        key = os.environ.get("VLLM_API_KEY", "").strip()
+        if not (key.isascii() and key.isprintable()):  # the client's own complaint would quote it
+            raise InputError("VLLM_API_KEY holds characters that a header cannot.")
         try:
+            request = urllib.request.Request(self._url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+            if key:
+                request.add_unredirected_header("Authorization", f"Bearer {key}")
             with urllib.request.urlopen(request, timeout=_SECONDS) as response:
                 return json.load(response)
         except urllib.error.HTTPError as error:

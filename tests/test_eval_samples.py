@@ -128,8 +128,59 @@ def test_without_answers_there_is_no_vote(evaluate):
     assert run.json["undefined"]["performance.best_of_n.majority.6"] == "no sample has an answer"
 
 
-def test_samples_without_steps_cannot_be_scored(evaluate, trained):
-    assert "without steps" in evaluate([{"problem": "P", "is_correct": True, "prm_score": 1}], "--model", trained()).err
+@pytest.mark.parametrize("steps", [{}, {"steps": []}, {"steps": [""]}])
+def test_samples_without_steps_cannot_be_scored(evaluate, trained, steps):
+    rows = [{"problem": "P", "is_correct": True, "prm_score": 1, **steps}]
+    assert evaluate(rows).at("best_of_n.prm_score.1") == 1
+    assert "without steps" in evaluate(rows, "--model", trained()).err
+
+
+def pool(problem, outcomes, **fields):
+    return [
+        {"problem": problem, "steps": [rf"\boxed{{{right:d}}}"], "step_scores": [0.5], "correct": right, **fields}
+        for right in outcomes
+    ]
+
+
+@pytest.mark.parametrize("stated", [(None, None), (True, False)])
+def test_a_box_is_read_whatever_is_correct_holds(evaluate, stated):
+    common = {"problem": "P", "gold_answer": "1/2"}
+    right = common | {"steps": [r"\boxed{\frac{1}{2}}"], "step_scores": [0.9], "is_correct": stated[0]}
+    run = evaluate([right, common | {"steps": ["3"], "answer": "3", "step_scores": [0.1], "is_correct": stated[1]}])
+    assert [run.at(f"best_of_n.{name}.2") for name in ("min", "oracle", "majority")] == [1, 1, 0.5]
+
+
+def test_a_sample_without_step_scores_is_named(evaluate):
+    row = {"problem": "P", "steps": ["a"], "is_correct": True}
+    assert "line 1: the row has no step scores" in evaluate([row, row | {"step_scores": [0.5]}]).err
+
+
+def test_a_mean_curve_ends_with_its_shortest_input(evaluate):
+    run = evaluate(pool("P", [True, False]), pool("Q", [True] * 4))
+    assert run.at("best_of_n.min") == {"1": 0.75, "2": 0.75}
+
+
+def test_uneven_pools_get_a_warning_and_groups_keep_the_pool(evaluate):
+    rows = [*pool("P", [True] * 2, subject="x"), *pool("Q", [True] * 2, subject="x")]
+    assert "given twice" not in evaluate(rows).err
+    assert "given twice" in evaluate(rows + pool("R", [True] * 4)).err
+    run = evaluate(rows, "--samples", 4, "--by", "subject")
+    assert run.at("best_of_n.min.1") == run.at("by_field.subject.x.best_of_n.min.1") == 0.5
+
+
+def test_absurd_values_are_refused_and_odd_text_is_written(evaluate, trained):
+    rows = pool("P", [True, False], id="\ud83d", kind="\ud83d")
+    assert [*evaluate(rows, "--by", "kind").at("by_field.kind")] == ["\ud83d"]
+    assert "no problem has more than 2" in evaluate(rows, "--samples", 10**12).err
+    assert "finite number" in evaluate(pool("P", [True], prm_score=10**400)).err
+    run = evaluate(rows, "--model", trained(), "--by", "knid", name="early")
+    assert ("Did you mean 'kind'" in run.err, list(run.folder.iterdir())) == (True, [])
+
+
+def test_space_between_digits_is_part_of_an_answer():
+    assert normal_form("7 3/4") != normal_form("73/4")
+    assert normal_form("1, 100") != normal_form("1,100") == normal_form(" 1100 ")
+    assert normal_form("(1, 2)") == normal_form("(1,2)")
 
 
 def test_a_model_scores_samples_that_are_then_graded(evaluate, trained):

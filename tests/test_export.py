@@ -104,3 +104,11 @@ def test_what_cannot_be_exported_leaves_nothing(cli, trained, tmp_path, monkeypa
     monkeypatch.setattr("peft.tuners.lora.layer.Linear.merge", lambda *_, **__: None)
     assert "scores differ" in cli("export", trained(*LORA), "--output-dir", out).err
     assert list(out.parent.iterdir()) == []
+
+
+def test_an_empty_folder_is_filled_in_place(cli, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = tmp_path.stat().st_ino
+    assert cli("export", trained(), "--output-dir", ".").code == 0
+    assert (tmp_path.stat().st_ino, list(tmp_path.glob(".*"))) == (before, [])
+    assert scores(tmp_path) == pytest.approx(scores(trained()), abs=1e-5)

@@ -209,3 +209,40 @@ def test_a_missing_or_unknown_weight_is_an_error(tmp_path, layout, change, forma
     made.save({k: v for k, v in (load_file(made.folder / "model.safetensors") | change).items() if v is not None})
     with pytest.raises(InputError, match=message):
         PRM.from_pretrained(made.folder, format=format)
+
+
+@pytest.mark.parametrize(("labels", "advice"), [(["wrong", "correct"], "Copy it"), (["O", "PERSON"], "format trl")])
+def test_a_classifier_with_named_labels_is_not_taken_for_trls(tmp_path, labels, advice):
+    config = trl(tmp_path)[0].folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"id2label": dict(enumerate(labels))}))
+    with pytest.raises(InputError, match=advice):
+        PRM.from_pretrained(config.parent)
+
+
+def test_part_of_a_published_name_is_not_enough(tmp_path):
+    with pytest.raises(InputError, match="not a trained PRM"):
+        PRM.from_pretrained(Checkpoint(tmp_path / "base-for-math-shepherd-prm").folder)
+
+
+def test_an_instruction_goes_to_the_models_that_take_one(evaluate, rows_file, trained, tmp_path):
+    judge = fover(tmp_path)[0].folder
+    assert evaluate(rows_file, "--model", judge, "--model", trained(), "--instruction", TASK, "--perturb", 0).code == 0
+    assert "takes no instruction" in evaluate(rows_file, "--model", trained(), "--instruction", TASK).err
+    assert "is empty" in evaluate(rows_file, "--model", judge, "--instruction", " ").err
+    assert "holds {n}" in evaluate(rows_file, "--model", judge, "--instruction", "x_{n}").err
+
+
+@pytest.mark.parametrize(
+    ("layout", "file", "content", "message"),
+    [
+        (skywork, "pytorch_model.bin", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (rlhflow, "model.safetensors", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (skywork, "pytorch_model.bin", "junk", "is damaged"),
+        (skywork, "model.safetensors.index.json", "{}", "no weight_map"),
+    ],
+)
+def test_damaged_weights_are_named(tmp_path, layout, file, content, message):
+    folder = layout(tmp_path)[0].folder
+    (folder / file).write_text(content)
+    with pytest.raises(InputError, match=message):
+        PRM.from_pretrained(folder)

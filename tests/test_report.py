@@ -7,6 +7,8 @@ from playwright.sync_api import sync_playwright
 from test_eval_labels import generated as labelled
 from test_eval_samples import generated, shuffled
 
+from prmtrain.report.formulas import rich_text
+
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script> & </div></details>'
 
 
@@ -89,3 +91,8 @@ def test_text_stays_text_and_formulas_are_drawn(show):
     top, bottom = (shown.nth(1).locator("mfrac > *").nth(at).bounding_box() for at in (0, 1))
     assert top["y"] + top["height"] <= bottom["y"]
     assert "<" in shown.nth(1).inner_text() and "\\" not in shown.nth(1).inner_text()
+
+
+def test_no_text_is_lost_in_a_formula():
+    assert "50" in rich_text(r"\[ 20% \times 50 = 10 \]")
+    assert "<mtable" in rich_text(r"\begin{align*} a &= 1 \\ b &= 2 \end{align*}")

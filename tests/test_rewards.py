@@ -1,5 +1,6 @@
 import json
 import math
+import runpy
 import sys
 
 import pytest
@@ -84,3 +85,18 @@ def test_the_grpo_recipe_changes_the_policy(base_model, trained, tmp_path):
     history = json.loads((tmp_path / "runs/grpo/trainer_state.json").read_text())["log_history"]
     assert [0 < entry["rewards/prm/mean"] < 1 for entry in history[:2]] == [True, True]
     assert not torch.equal(weights(tmp_path / "runs/grpo"), weights(base_model("llama")))
+
+
+def test_the_grpo_recipe_overwrites_nothing(trained, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--output-dir", str(trained())])
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(runs.ROOT / "recipes/grpo/train.py"), run_name="__main__")
+    assert "is not empty" in capsys.readouterr().err
+
+
+def test_steps_are_never_characters_and_a_blank_line_may_hold_spaces(prm):
+    assert prm.reward_function().score_steps(["P"], ["a\n \nb"])[0].trace.steps == ("a", "b")
+    with pytest.raises(InputError, match="list of steps"):
+        prm.reward_function(splitter=str.strip)(["P"], ["ab"])
+    with pytest.raises(InputError, match="not None"):
+        prm.reward_function(problem_column="problem")(["P"], ["ab"], problem=[None])

@@ -48,7 +48,7 @@ def serve(monkeypatch):
 
 @pytest.mark.parametrize("settings", [(), ("prm.head=scalar",), ("data.neutral=class",)])
 def test_served_scores_are_the_local_ones(serve, trained, rows_file, settings, monkeypatch):
-    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    monkeypatch.setenv("VLLM_API_KEY", "secret\r")
     folder, traces = trained(*settings), read_traces(rows_file) * 3
     served, local = PRM.from_pretrained(folder, server=serve(folder)), PRM.from_pretrained(folder, device="cpu")
     for got, expected in zip(served.score_traces(traces), local.score_traces(traces), strict=True):
@@ -61,6 +61,7 @@ def test_served_scores_are_the_local_ones(serve, trained, rows_file, settings, m
     [
         (lambda _: (500, "out of memory"), "answered 500: out of memory"),
         (lambda _: (200, "<html>"), "no scores from"),
+        (lambda items: (200, [item | {"data": [[0.3, 0.7]] * len(item["data"])} for item in items]), "probabilities"),
         (lambda items: (200, items[1:]), "one table for each trace"),
         (lambda items: (200, [item | {"data": item["data"][-1:]} for item in items]), "pooling_type"),
         (lambda items: (200, [item | {"data": [[None, 0]] * len(item["data"])} for item in items]), "not finite"),

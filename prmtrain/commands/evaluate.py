@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 from prmtrain.commands.inputs import given_settings
-from prmtrain.commands.models import SCORING_KEYS, add_model_arguments, load_prm, model_source
+from prmtrain.commands.models import SCORING_KEYS, add_model_arguments, load_prm, model_sources
 from prmtrain.config.load import is_override
 from prmtrain.config.recipe import FormatName, OnInvalid, Source
 from prmtrain.config.section import validate
@@ -62,7 +62,7 @@ def run(arguments: Namespace) -> None:
     tune_on, calibrate_on = (_named(arguments, key, inputs) for key in ("tune_on", "calibrate_on"))
     options = Options(**plain, tune_on=tune_on, calibrate_on=calibrate_on)
     names = short_names(arguments.model, lambda name: user_path(name).resolve().name)
-    sources = [model_source(name, arguments, settings, [*inputs.values()]) for name in arguments.model]
+    sources = model_sources(arguments.model, arguments, settings, [*inputs.values()]) if arguments.model else []
     folder.mkdir(parents=True, exist_ok=True)
     job = Job(inputs, settings.data, options, folder, arguments.aggregate, arguments.perturb)
     results = evaluate(

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from typing import get_args
 
-from prmtrain.commands.models import add_model_arguments, model_source
+from prmtrain.commands.models import add_model_arguments, model_sources
 from prmtrain.config.recipe import DType, Recipe
 from prmtrain.files import user_path
 
@@ -19,7 +19,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from prmtrain.export.run import export
 
-    source = model_source(arguments.model, arguments, Recipe())
+    (source,) = model_sources([arguments.model], arguments, Recipe())
     gap = export(
         source, user_path(arguments.output_dir), babelscape=arguments.format == "babelscape", dtype=arguments.dtype
     )

@@ -26,19 +26,26 @@ def add_model_arguments(parser: ArgumentParser, *, serves: bool = True) -> None:
         parser.add_argument("--server", metavar="URL", help="score through a vLLM server that has the model")
 
 
-def model_source(name: str, arguments: Namespace, settings: Recipe, inputs: Sequence[Listing] = ()) -> "ScoringSource":
+def model_sources(
+    names: Sequence[str], arguments: Namespace, settings: Recipe, inputs: Sequence[Listing] = ()
+) -> list["ScoringSource"]:
+    """An instruction goes to the models that take one, and is a mistake if none does."""
     from prmtrain.model.published import ScoringSource
 
     text = arguments.instruction
     if text is not None and text.startswith("@"):
         text = user_path(text[1:]).read_text(encoding="utf-8", errors="replace").removesuffix("\n")
     options = settings.model.model_dump(include={"revision", "trust_remote_code"})
-    source = ScoringSource(name, format=arguments.model_format, instruction=text, **options)
-    if source.format == "fover" and text is None:
-        files = (table for listing in inputs for table in listing.tables if table.file and table.file.is_file())
-        source.instruction = next(filter(None, (fover_instruction(next(table.rows(), None)) for table in files)), None)
-    _ = source.scoring_spec  # so that a fault shows before any scoring
-    return source
+    sources = [ScoringSource(name, format=arguments.model_format, **options) for name in names]
+    for source in [source for source in sources if source.takes_instruction] or sources:
+        source.instruction = text
+        if source.format == "fover" and text is None:
+            files = (table for listing in inputs for table in listing.tables if table.file and table.file.is_file())
+            found = (fover_instruction(next(table.rows(), None)) for table in files)
+            source.instruction = next(filter(None, found), None)
+    for source in sources:
+        _ = source.scoring_spec  # so that a fault shows before any scoring
+    return sources
 
 
 def load_prm(source: "ScoringSource", arguments: Namespace, settings: Recipe) -> "PRM":

@@ -8,7 +8,7 @@ from collections import Counter
 from contextlib import redirect_stdout
 
 from prmtrain.commands.inputs import add_input_arguments, input_settings
-from prmtrain.commands.models import SCORING_KEYS, add_model_arguments, load_prm, model_source
+from prmtrain.commands.models import SCORING_KEYS, add_model_arguments, load_prm, model_sources
 from prmtrain.data.formats.samples import NO_STEPS
 from prmtrain.data.read import describe_counts, read_source
 from prmtrain.data.sources import list_source
@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> None:
         open_output(output) as stream,
         redirect_stdout(sys.stderr),
     ):  # opened first, so that a bad path wastes no scoring
-        prm = load_prm(model_source(arguments.model, arguments, settings, [listing]), arguments, settings)
+        prm = load_prm(model_sources([arguments.model], arguments, settings, [listing])[0], arguments, settings)
         scored = prm.score_traces(traces, aggregate=arguments.aggregate, on_invalid=data.on_invalid, progress=True)
         counts["overlong_traces_skipped"] = len(traces) - len(scored)
         if not scored:

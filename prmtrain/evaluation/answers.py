@@ -20,7 +20,8 @@ _SECONDS = 5.0
 _START_SECONDS = 120.0
 _MEMORY_BYTES = 4 * 2**30
 _BRACE = re.compile(r"\\.|[{}]")
-_DECORATION = re.compile(r"\s+|\\left|\\right|\\[!,; ]|\\?\$|(?<=\\)[dt](?=frac)")
+_SPACE = re.compile(r"(?<=\d)(,(?=\s+\d{3})|)\s+(?=\d)|\s+")  # 7 3/4 is not 73/4, nor is 1, 100 1,100
+_DECORATION = re.compile(r"\\left|\\right|\\[!,; ]|\\?\$|(?<=\\)[dt](?=frac)")
 _NUMBER = re.compile(r"-?(\d{1,3}(,\d{3}){1,9}|\d{1,30})(\.\d{0,30})?|-?\.\d{1,30}")
 _STATED = re.compile(r"[Aa]nswer(?: is)?:?\s{0,9}(?:\$|\\\()([^$\n]{1,200}?)(?:\$(?!\d)|\\\))")
 _ANY_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+|/\d+)?")
@@ -48,7 +49,7 @@ def unboxed(text: str) -> str | None:
 @lru_cache(maxsize=2**16)
 def normal_form(answer: str) -> str:
     """Equal for answers that differ only in spacing, sizing commands or the way a number is written."""
-    text = _DECORATION.sub("", answer)
+    text = _SPACE.sub(lambda gap: "" if gap[1] is None else gap[1] + " ", _DECORATION.sub("", answer))
     if _NUMBER.fullmatch(text):
         return str(Fraction(text.replace(",", "")))
     if match := _FRACTION.fullmatch(text):

@@ -4,15 +4,19 @@ A problem with fewer than M samples is filled up with blanks, as in PRM800K's sc
 chosen, and a draw of blanks alone is wrong.
 """
 
+import logging
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from prmtrain.errors import InputError
 from prmtrain.evaluation.figures import Bootstrap, Figure, Figures
 from prmtrain.evaluation.samples import Floats, Ints, Samples
 from prmtrain.evaluation.votes import vote_curves
 from prmtrain.types import AGGREGATES, Aggregate
+
+logger = logging.getLogger(__name__)
 
 _EVERY_N_UP_TO = 2048
 
@@ -24,11 +28,23 @@ def pool_size(samples: Samples, stated: int | None) -> int | None:
         return None
     if stated is not None and stated < counts.max():
         raise InputError(f"--samples is {stated}, but one problem has {counts.max()}.")
-    return stated or (int(counts.max()) if np.median(counts) > 1 or samples.ready else None)
+    if stated is not None and stated > max(2 * counts.max(), _EVERY_N_UP_TO):
+        raise InputError(f"--samples is {stated:,}, but no problem has more than {counts.max():,}.")
+    size = stated or (int(counts.max()) if np.median(counts) > 1 or samples.ready else None)
+    if size and not stated and size >= 1.5 * np.median(counts):
+        logger.warning(
+            "One problem has %d samples and a usual one %d. Best-of-N counts the difference as blanks, which lowers "
+            "it. Is a problem given twice? If the blanks are meant, say --samples %d.",
+            *(size, np.median(counts), size),
+        )
+    return size
 
 
-def largest_pool(samples: Samples) -> int:
-    return int(np.bincount(samples.problem[~np.isnan(samples.correct)]).max(initial=0))
+def group_pool(samples: Samples, keep: NDArray[np.bool_], size: int) -> int:
+    """M for some of the traces. It is smaller if they are only some of a problem's, as one generator's are."""
+    if not np.isin(samples.problem[~keep], samples.problem[keep]).any():
+        return 0 if np.isnan(samples.correct[keep]).all() else size
+    return int(np.bincount(samples.problem[keep & ~np.isnan(samples.correct)]).max(initial=0))
 
 
 def best_of_n_figures(samples: Samples, size: int, aggregate: Aggregate, resamples: int, seed: int) -> Figures:

@@ -57,10 +57,13 @@ class Bootstrap:
 
 
 def mean_of(named: Mapping[str, Figures]) -> Figures:
-    """The plain mean of each figure over the inputs that have it."""
+    """The plain mean of each figure over the inputs that have it. A best-of-N curve must not change inputs midway."""
     means = {}
+    sampled = sum(any(path[0] == "best_of_n" for path in figures) for figures in named.values())
     for path in dict.fromkeys(path for figures in named.values() for path in figures):
         parts = {name: figures[path] for name, figures in named.items() if path in figures}
+        if path[0] == "best_of_n" and len(parts) < sampled:
+            continue
         values = [part.value for part in parts.values() if part.value is not None]
         replicates = [part.replicates for part in parts.values() if part.replicates is not None]
         if len(values) < len(parts):

@@ -6,14 +6,15 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from prmtrain.errors import InputError, suggest
 from prmtrain.evaluation import labelled, votes
-from prmtrain.evaluation.best_of_n import best_of_n_figures, largest_pool, pool_size
+from prmtrain.evaluation.best_of_n import best_of_n_figures, group_pool, pool_size
 from prmtrain.evaluation.figures import Bootstrap, Figure, Figures, Path, mean_of, nested
 from prmtrain.evaluation.robustness import length_bias_figures
-from prmtrain.evaluation.samples import Samples
-from prmtrain.types import THRESHOLD, Aggregate
+from prmtrain.evaluation.samples import MISSING, Samples, field_text
+from prmtrain.types import THRESHOLD, Aggregate, Trace
 
 PERFORMANCE_FORMAT_VERSION = 1
 _MOST_GROUPS = 200
@@ -64,8 +65,7 @@ def measure(inputs: Mapping[str, Input], options: Options, aggregate: Aggregate)
     result = Result(Settings(threshold, tune, temperature, fit, aggregate), inputs, {}, {}, {})
     for name in options.by:
         if not any(name in each.samples.groups for each in inputs.values()):
-            known = {key for each in inputs.values() for trace in each.samples.traces for key in trace.extra}
-            raise InputError(f"--by {name}: no row has that field.{suggest(name, known)}")
+            check_field(name, [trace for each in inputs.values() for trace in each.samples.traces])
     for place, (name, each) in enumerate(inputs.items()):
         samples, seed = each.samples, options.seed + place
         size = pool_size(samples, options.samples)
@@ -73,13 +73,22 @@ def measure(inputs: Mapping[str, Input], options: Options, aggregate: Aggregate)
         if not result.performance[name]:
             raise InputError(f"{name} allows no metric: {_lack(samples)}.")
         result.by_field[name] = {
-            # Where a field varies within a problem, as the generator may, a group has a smaller pool.
-            path: _figures(group, size and largest_pool(group), result.settings, options.resamples, seed)
-            for path, group in _groups(samples, options.by)
+            path: _figures(
+                samples.select(keep), size and group_pool(samples, keep, size), result.settings, options.resamples, seed
+            )
+            for path, keep in _groups(samples, options.by)
         }
         result.robustness[name] = each.perturbations | (length_bias_figures(samples) if samples.has_scores else {})
         each.counts.update(_counts(samples, size))
     return result
+
+
+def check_field(name: str, traces: Sequence[Trace]) -> None:
+    if all(field_text(trace, name) == MISSING for trace in traces):
+        advice = suggest(name, {key for trace in traces for key in trace.extra})
+        raise InputError(
+            f"--by {name}: no row has that field.{advice or ' In any format, the outcome is called `correct`.'}"
+        )
 
 
 def performance_json(results: Mapping[str, Result], options: Options) -> dict[str, Any]:
@@ -111,12 +120,12 @@ def _figures(samples: Samples, size: int | None, settings: Settings, resamples: 
     return figures | best_of_n_figures(samples, size, settings.weighted_vote, resamples, seed)
 
 
-def _groups(samples: Samples, fields: Sequence[str]) -> Iterator[tuple[Path, Samples]]:
+def _groups(samples: Samples, fields: Sequence[str]) -> Iterator[tuple[Path, NDArray[np.bool_]]]:
     for name in fields:
         values, ids = samples.groups.get(name, ([], samples.problem))
         if len(values) > _MOST_GROUPS:
             raise InputError(f"--by {name}: the field has {len(values):,} values; at most {_MOST_GROUPS} can be shown.")
-        yield from (((name, value), samples.select(ids == values.index(value))) for value in sorted(values))
+        yield from (((name, value), ids == values.index(value)) for value in sorted(values))
 
 
 def _lack(samples: Samples) -> str:

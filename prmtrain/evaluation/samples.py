@@ -5,6 +5,7 @@ Shapes: N traces, S steps of all the traces.
 
 import json
 import math
+import sys
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,9 +26,10 @@ Ints = NDArray[np.int64]
 
 READY_SCORES = ("prm_score", "orm_score", "pred_score")  # fields that score a whole solution
 CLASS_FIELD = "classification"  # PRMBench's
+_PRM800K_FIELDS = {"prm_score", "orm_score", "rating_probs"}
 _KEPT_TRACES = 5000
 _NEUTRAL = {"positive": 1.0, "negative": 0.0, "ignore": math.nan}
-_MISSING = "(none)"
+MISSING = "(none)"
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class Collector:
         # Each numbers the values that it is asked for, in order.
         self._problems, self._answers = _numbering(), _numbering()
         self._groups = {name: _numbering() for name in (*fields, CLASS_FIELD)}
-        self._first: dict[bool, str] = {}  # the first row with step scores, and the first without
+        self._first: dict[tuple[bool, bool], str] = {}  # of the rows that are blank or not, and scored or not
         self._traces: list[Trace] = []
 
     def add(self, trace: Trace) -> None:
@@ -100,20 +102,20 @@ class Collector:
         ready = [_number(extra[name], name) if name in extra else math.nan for name in READY_SCORES]
         ready.append(_number(extra.get("score"), "score") if scores is None else math.nan)
         answer, correct = self._outcome(trace)
-        blank = answer is None and "is_correct" in extra  # as in PRM800K's own script
-        if not blank:
-            self._first.setdefault(scores is not None, trace.origin)
+        blank = answer is None and extra.get("is_correct") is not None  # as in PRM800K's own script
+        self._first.setdefault((blank, scores is not None), trace.origin)
         self._scores.fromlist(scores or [math.nan] * length)
         self._labels.extend(map(self._values.get, trace.labels, trace.labels))  # type: ignore[arg-type]
         voted = -1 if answer is None else self._answers[normal_form(answer)]
-        groups = [numbers[_field(trace, name)] for name, numbers in self._groups.items()]
+        groups = [numbers[field_text(trace, name)] for name, numbers in self._groups.items()]
         self._rows.fromlist([self._problems[trace.problem], length, correct, voted, blank, *ready, *groups])
         if len(self._traces) < _KEPT_TRACES:
             self._traces.append(trace)
 
     def finish(self) -> Samples:
-        if len(self._first) > 1:
-            raise InputError(f"{self._first[False]}: the row has no step scores, but {self._first[True]} has.")
+        first = {scored: row for (blank, scored), row in self._first.items() if not (blank and self._answers)}
+        if len(first) > 1:
+            raise InputError(f"{first[False]}: the row has no step scores, but {first[True]} has.")
         names = (*READY_SCORES, "score")
         problem, length, correct, answer, answerless, *rest = (
             np.frombuffer(self._rows).reshape(-1, 5 + len(names) + len(self._groups)).T
@@ -130,7 +132,7 @@ class Collector:
             answer=answer.astype(np.int64),
             blank=blank,
             ready={name: values for name, values in ready if not np.isnan(values).all()},
-            groups={name: ([*seen], ids.astype(np.int64)) for (name, seen), ids in groups if [*seen] != [_MISSING]},
+            groups={name: ([*seen], ids.astype(np.int64)) for (name, seen), ids in groups if [*seen] != [MISSING]},
             traces=self._traces,
         )
 
@@ -139,7 +141,7 @@ class Collector:
         extra, answer = trace.extra, trace.answer
         if answer is None and extra.get("given_answer") is not None:
             answer = str(extra["given_answer"])
-        if answer is None and "is_correct" not in extra:
+        if answer is None and (extra.get("is_correct") is None or _PRM800K_FIELDS.isdisjoint(extra)):
             answer = next(filter(None, map(boxed, reversed(trace.steps))), None)
         if (stated := extra.get("is_correct") if trace.correct is None else trace.correct) is not None:
             if stated not in (0, 1):
@@ -191,13 +193,13 @@ def _step_scores(extra: Mapping[str, Any], steps: int, neutral: str) -> list[flo
 
 
 def _number(value: Any, name: str) -> float:
-    if value is not None and (type(value) not in (int, float) or not math.isfinite(value)):
+    if value is not None and (type(value) not in (int, float) or not abs(value) <= sys.float_info.max):
         raise InputError(f"{name!r} must be a finite number, not {brief(value)}")
     return math.nan if value is None else value
 
 
-def _field(trace: Trace, name: str) -> str:
+def field_text(trace: Trace, name: str) -> str:
     value = trace.extra.get(name)
     if value is None and name in ("correct", "answer", "gold_answer"):
         value = getattr(trace, name)
-    return _MISSING if value is None else value if isinstance(value, str) else json.dumps(value, default=str)
+    return MISSING if value is None else value if isinstance(value, str) else json.dumps(value, default=str)

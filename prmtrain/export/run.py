@@ -2,7 +2,6 @@
 
 import copy
 import re
-import shutil
 import tempfile
 from importlib.resources import files
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from jinja2 import Environment, StrictUndefined
-from torch import nn
 from transformers import AutoModel, AutoModelForTokenClassification, PreTrainedModel
 
 from prmtrain.config.recipe import DType, Recipe
@@ -40,8 +38,9 @@ def export(source: ScoringSource, folder: Path, *, babelscape: bool, dtype: DTyp
     _check_possible(source, babelscape)
     expected = _scores(source)
     folder = folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+    home = folder if folder.exists() else folder.parent  # an empty folder may be a mount, or the working directory
+    home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=home) as scratch:
         draft = Path(scratch, "model")
         _write(source, draft, folder.name, babelscape, dtype)
         readings = [_scores(ScoringSource(str(draft))), *([_as_babelscape(draft, source)] if babelscape else [])]
@@ -50,10 +49,11 @@ def export(source: ScoringSource, folder: Path, *, babelscape: bool, dtype: DTyp
             raise InputError(
                 f"the exported model's scores differ from the original's by {gap:.1e}; nothing was written."
             )
-        if folder.exists():
-            shutil.copymode(folder, draft)
-            folder.rmdir()
-        draft.rename(folder)
+        if home == folder:  # nothing loads without config.json, so it comes last
+            for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
+                file.rename(folder / file.name)
+        else:
+            draft.rename(folder)
     return float(gap)
 
 
@@ -63,6 +63,8 @@ def _check_possible(source: ScoringSource, babelscape: bool) -> None:
         raise InputError(
             f"transformers has no token classifier for {config.model_type}, so {source.name} cannot be one."
         )
+    if source.has_deep_head:
+        raise InputError(f"{source.name} has a head of several layers, which a stock token classifier cannot hold.")
     if spec.head == "label_token" and getattr(config.get_text_config(), "final_logit_softcapping", None):
         raise InputError(f"{source.name} soft-caps its logits, which a linear classifier cannot do.")
     if babelscape and not is_causal(config):
@@ -78,8 +80,6 @@ def _write(source: ScoringSource, draft: Path, title: str, babelscape: bool, dty
     model = model.merge_and_unload() if source.adapter is not None else model
     model = _as_classifier(model, spec) if spec.head == "label_token" else model
     *_, head = head_modules(model).values()
-    if not isinstance(head, nn.Linear):
-        raise InputError(f"{source.name} has a head of several layers, which a stock token classifier cannot hold.")
     changes: dict[str, Any] = {"base_in_4bit": False, "label_tokens": None, "label_token_ids": ()}
     if spec.head == "label_token":
         changes |= {"head": "classifier", "loss": "cross_entropy"}

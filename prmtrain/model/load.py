@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, cast
 
 import torch
@@ -36,6 +37,8 @@ logger = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _DROPOUT_KEY = re.compile(r"dropout|pdrop|layerdrop")
+
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class ModelSource:
@@ -216,7 +219,10 @@ class ModelSource:
             yield
         except InputError:
             raise
-        except (OSError, ValueError, ImportError, SafetensorError) as error:
+        except (OSError, ValueError, ImportError, SafetensorError, UnpicklingError) as error:
+            for file in self._folder.glob("*") if self._folder.is_dir() else ():
+                if file.is_file() and file.stat().st_size < 1024 and file.read_bytes().startswith(_LFS_POINTER):
+                    raise InputError(f"{file} is a Git LFS pointer. Fetch the model with `git lfs pull`.") from error
             where = "" if self._folder.is_dir() else " from the Hub (no local folder has that name)"
             raise InputError(f"cannot load the {part} of {self.name}{where}: {first_line(error)}") from error
 

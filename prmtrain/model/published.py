@@ -29,9 +29,9 @@ from prmtrain.types import CLASSES
 logger = logging.getLogger(__name__)
 
 _NAMES: dict[ModelFormat, str] = {
-    "math-shepherd": r"math-shepherd.*prm",
-    "rlhflow": r"llama3\.1-8b-prm-(mistral|deepseek)-data",
-    "fover": r"fover-prm",
+    "math-shepherd": r"math-shepherd-mistral-7b-prm$",
+    "rlhflow": r"llama3\.1-8b-prm-(mistral|deepseek)-data$",
+    "fover": r"\db-fover-prm(-\w+)?$",
     "babelscape": r"babelscape|prm800k(-pddl)?-r$",
 }
 _LANGUAGE_MODELS = ("math-shepherd", "rlhflow", "fover", "judge")
@@ -40,6 +40,7 @@ _HEADS: dict[ModelFormat, tuple[list[str], int]] = {
     "qwen": (["score.0", "score.2"], 2),
     "skywork": (["v_head.summary"], 1),
 }
+_TRL_ADVICE = "If TRL's PRMTrainer trained it, and the second label means correct, give --model-format trl"
 _EMBEDDING = re.compile(r"(.*?)(embed_tokens|wte|embeddings\.word_embeddings|word_embeddings)\.weight")
 
 
@@ -59,10 +60,23 @@ class ScoringSource(ModelSource):
         elif format is not None:
             raise InputError(f"{name} has a {SPEC_FILE}, which says how to read it. Give no format.")
 
+    @property
+    def takes_instruction(self) -> bool:
+        return self.format in ("fover", "judge")
+
+    @property
+    def has_deep_head(self) -> bool:
+        return self.spec is None and self.format not in _LANGUAGE_MODELS and len(self._head_layers) > 1
+
     @cached_property
     def scoring_spec(self) -> PRMSpec:
-        if self.instruction is not None and self.format not in ("fover", "judge"):
-            raise InputError(f"{self.name} takes no instruction; only a FoVer model or a judge does.")
+        if self.instruction is not None:
+            if not self.takes_instruction:
+                raise InputError(f"{self.name} takes no instruction; only a FoVer model or a judge does.")
+            if not self.instruction.strip():
+                raise InputError("the instruction is empty.")
+            if found := re.search(r"\{(problem|step|n)\}", self.instruction):
+                raise InputError(f"the instruction holds {found[0]}, which a template would fill in.")
         if self.spec is not None:
             return self.spec
         logger.info("Reading %s in the %s format.", self.name, self.format)
@@ -142,7 +156,10 @@ class ScoringSource(ModelSource):
             if layers == expected:
                 return kind
         if layers and architecture.endswith("ForTokenClassification") and config.num_labels == 2:
-            return "trl"
+            if (labels := [*(config.id2label or {}).values()]) == ["LABEL_0", "LABEL_1"]:  # TRL names none
+                return "trl"
+            advice = "Copy it from the model that this was saved from" if labels == [*CLASSES[:2]] else _TRL_ADVICE
+            raise InputError(f"{self.name} has no {SPEC_FILE}, and its labels are {brief(labels)}. {advice}.")
         if named == "babelscape" or (layers and "AutoModel" in remote):
             return "babelscape"
         if layers and not architecture.endswith("ForMaskedLM"):

@@ -17,7 +17,7 @@ class StoredTensors:
         self.files: dict[str, str] = {}
         for name in ("model.safetensors", "pytorch_model.bin"):
             if (index := find(f"{name}.index.json")) is not None:
-                self.files = json.loads(index.read_bytes())["weight_map"]
+                self.files = _weight_map(index)
             elif (path := find(name)) is not None:
                 self.files = dict.fromkeys(_names(path), name)
             if self.files:
@@ -34,6 +34,14 @@ class StoredTensors:
         return tensor
 
 
+def _weight_map(index: Path) -> dict[str, str]:
+    if not isinstance(content := json.loads(index.read_bytes()), dict) or not isinstance(
+        content.get("weight_map"), dict
+    ):
+        raise OSError(f"{index.name} has no weight_map")
+    return dict(content["weight_map"])
+
+
 def _names(path: Path) -> list[str]:
     if path.suffix == ".bin":
         return list(_unpickled(path))
@@ -42,5 +50,8 @@ def _names(path: Path) -> list[str]:
 
 
 def _unpickled(path: Path) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+    try:
+        tensors: dict[str, Tensor] = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+    except RuntimeError as error:
+        raise OSError(f"{path.name} is damaged") from error
     return tensors

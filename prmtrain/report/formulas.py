@@ -10,6 +10,7 @@ from markupsafe import Markup, escape
 # A dollar opens a formula only before a non-space, and closes one only after a non-space and not before a digit.
 _FORMULA = re.compile(
     r"\$\$(.{1,2000}?)\$\$|\\\[(.{1,2000}?)\\\]|\\\((.{1,2000}?)\\\)"
+    r"|(\\begin\{(?:align|equation|gather)\*?\}.{1,2000}?\\end\{(?:align|equation|gather)\*?\})"
     r"|(?<![\\$])\$(?![\s<])((?:\\.|[^$\\\n]){1,2000}?)(?<!\s)\$(?![\d<])"
     r"|(\\boxed\{(?:[^{}]|\{[^{}]{0,200}\}){1,200}\})",
     re.DOTALL,
@@ -30,8 +31,9 @@ def rich_text(text: str) -> Markup:
 def _formula(match: re.Match[str]) -> Markup:
     assert match.lastindex is not None
     latex = re.sub(r"\\(begin|end)\{aligned\}", r"\\\1{align*}", match[match.lastindex])
+    latex = re.sub(r"(?<!\\)%", r"\\%", latex)  # a per cent sign, not a comment
     try:
-        return _markup(convert_to_element(latex, display="block" if match.lastindex <= 2 else "inline"))
+        return _markup(convert_to_element(latex, display="block" if match.lastindex in (1, 2, 4) else "inline"))
     except Exception:  # the converter's errors share no base class; the source is then shown as it is
         return escape(match[0])
 

@@ -1,6 +1,7 @@
 """Improve a policy with TRL's GRPO, rewarded by a PRM."""
 
 import argparse
+from pathlib import Path
 
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
@@ -15,7 +16,10 @@ def main() -> None:
     parser.add_argument("--problems", default="demo:arithmetic", help="any traces; only their problems are read")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--output-dir", default="runs/grpo")
+    parser.add_argument("--learning-rate", type=float, default=1e-5)
     arguments = parser.parse_args()
+    if any(Path(arguments.output_dir).glob("*")):
+        parser.error(f"{arguments.output_dir} is not empty. Give a new --output-dir.")
 
     # Before GRPOConfig, after which ZeRO-3 or FSDP would shard whatever is loaded.
     reward = PRM.from_pretrained(arguments.prm).reward_function(splitter="blank_line", aggregate="min")
@@ -23,7 +27,7 @@ def main() -> None:
     config = GRPOConfig(
         output_dir=arguments.output_dir,
         max_steps=arguments.steps,
-        learning_rate=1e-4,
+        learning_rate=arguments.learning_rate,
         per_device_train_batch_size=64,
         num_generations=8,
         max_completion_length=32,

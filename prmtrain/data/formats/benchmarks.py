@@ -33,7 +33,7 @@ class PRMBenchReader(Reader):
     def read(self, row: Row) -> list[Trace]:
         fields = row.fields
         steps, errors = get(fields, "modified_process", list), get(fields, "error_steps", list)
-        if not all(type(error) is int and error >= 1 for error in errors):
+        if not all(type(error) in (int, float) and error >= 1 and error % 1 == 0 for error in errors):
             raise InputError(f"'error_steps' must hold step numbers from 1, not {brief(errors)}")
         labels = [number not in errors for number in range(1, len(steps) + 1)]
         trace = self.trace(row, get(fields, "modified_question", str), steps, labels)

@@ -8,8 +8,6 @@ from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief
 from prmtrain.types import Trace
 
-NO_STEPS = "samples_without_steps"  # a count; such samples cannot be scored again
-
 
 class PRM800KScoredReader(Reader):
     """PRM800K's scored samples cut down to their scores. With their steps, they are traces."""
@@ -18,7 +16,7 @@ class PRM800KScoredReader(Reader):
 
     def read(self, row: Row) -> list[Trace]:
         if not (steps := get(row.fields, "steps", list, optional=True)):
-            self.counts[NO_STEPS] += 1
+            self.counts["samples_without_steps"] += 1
         fields = row.fields
         extra = {key: value for key, value in fields.items() if key not in ("problem", "steps", "answer", "id")}
         name, answer = fields.get("id") or row.default_id, answer_text(fields, "answer")

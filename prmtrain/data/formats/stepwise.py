@@ -39,6 +39,9 @@ class TraceReader(_ListReader):
         version = get_integer(row.fields, "format_version", optional=True)
         if version is not None and version > TRACE_FORMAT_VERSION:
             raise InputError(f"the row has format version {version}, from a newer prmtrain. Upgrade prmtrain")
+        if row.fields["steps"] == [] and "is_correct" in row.fields:  # one of PRM800K's scored samples
+            self.counts["samples_without_steps"] += 1
+            row = replace(row, fields=row.fields | {"steps": [""]})
         return super().read(row)
 
 
