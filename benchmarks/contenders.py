@@ -67,12 +67,12 @@ def tree(job: Job) -> Epoch:
 
 def rows(job: Job) -> Epoch:
     """Rows sorted by length over the whole set, next to no padding, no mask, and a bare loop."""
-    return _bare_loop(job, list(_sorted_batches([_labelled(row) for row in _encoded(job)], job.max_tokens)))
+    return _bare_loop(job, list(_sorted_batches([_labelled(row) for row in encoded_rows(job)], job.max_tokens)))
 
 
 def limit(job: Job) -> Epoch:
     """The same loop on the tree's tokens, cut into causal rows of the mean length."""
-    encoded = _encoded(job)
+    encoded = encoded_rows(job)
     length = round(sum(len(row.input_ids) for row in encoded) / len(encoded))
     ids = torch.from_numpy(build_pack(encoded).input_ids).long()
     cut = [(part, torch.full_like(part, _IGNORED).index_fill(0, torch.tensor(-1), 1)) for part in ids.split(length)]
@@ -118,11 +118,11 @@ def score(job: Job) -> Epoch:
 
 
 def score_in_order(job: Job) -> Epoch:
-    return _padded_scoring(job, _encoded(job))
+    return _padded_scoring(job, encoded_rows(job, labelled=False))
 
 
 def score_sorted(job: Job) -> Epoch:
-    return _padded_scoring(job, sorted(_encoded(job), key=lambda row: len(row.input_ids)))
+    return _padded_scoring(job, sorted(encoded_rows(job, labelled=False), key=lambda row: len(row.input_ids)))
 
 
 CONTENDERS: dict[str, tuple[str, Callable[[Job], Epoch]]] = {
@@ -143,10 +143,12 @@ def _timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _encoded(job: Job) -> list[EncodedTrace]:
+def encoded_rows(job: Job, *, labelled: bool = True) -> list[EncodedTrace]:
     recipe = job.recipe()
     source = model_source(recipe.model)
-    return list(Encoder(source.tokenizer, resolve(recipe, source)[1]).encode(read_traces(job.rows)))
+    return list(
+        Encoder(source.tokenizer, resolve(recipe, source)[1]).encode(read_traces(job.rows), labelled_only=labelled)
+    )
 
 
 def _classifier(job: Job) -> Any:
@@ -161,9 +163,9 @@ def _frozen(model: Any) -> Any:
 
 
 def _labelled(row: EncodedTrace) -> _Row:
-    ids, read = torch.from_numpy(row.input_ids).long(), row.select(row.target_mass.sum(axis=1) > 0)
+    ids = torch.from_numpy(row.input_ids).long()
     labels = torch.full_like(ids, _IGNORED)
-    labels[read.markers.tolist()] = torch.from_numpy(read.target_mass.argmax(axis=1))
+    labels[row.markers.tolist()] = torch.from_numpy(row.target_mass.argmax(axis=1))
     return ids, labels
 
 

@@ -3,9 +3,11 @@
 import atexit
 import logging
 import os
+import tempfile
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from pathlib import Path
+from typing import IO, Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -16,6 +18,7 @@ from prmtrain.model.hardware import default_device
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_BLOCK = 2**24
 
 
 def launched() -> int:
@@ -82,6 +85,28 @@ def on_main(job: Callable[[], T]) -> T:
     if outcome[1] is not None:
         raise InputError(outcome[1])
     return cast(T, outcome[0])
+
+
+def file_from_main(job: Callable[[], IO[bytes]]) -> IO[bytes]:
+    """The file that a job opens on the first rank. If any rank does not see it under its name, all get a copy."""
+    opened: list[IO[bytes]] = []
+
+    def describe() -> tuple[object, int]:
+        opened.append(job())
+        return opened[0].name, opened[0].seek(0, os.SEEK_END)
+
+    name, size = on_main(describe)
+    if all(
+        gather(index() == 0 or (isinstance(name, str) and Path(name).is_file() and Path(name).stat().st_size == size))
+    ):
+        return opened[0] if opened else Path(str(name)).open("rb")
+    stream = opened[0] if opened else tempfile.TemporaryFile()  # noqa: SIM115
+    stream.seek(0)
+    for _ in range(0, size, _BLOCK):
+        block = on_main(lambda: stream.read(_BLOCK))
+        if not opened:
+            stream.write(block)
+    return stream
 
 
 def _flag(name: str) -> bool:

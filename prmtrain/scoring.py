@@ -122,7 +122,7 @@ class PRM:
             if value not in choices:
                 raise InputError(f"{name} is {brief(value)}; choose from {', '.join(choices)}.")
         traces = list(traces)
-        encoded = self._encoder.encode(traces, with_targets=False)
+        encoded = self._encoder.encode(traces)
         rows = [row for row in encoded if self._fits(traces[row.trace], row, on_invalid)]
         if not rows:
             return []
@@ -153,7 +153,8 @@ class PRM:
         if self._server is not None:
             return self._server.probabilities(encoded, progress)
         layout = self._forward.layout
-        packs = make_packs(encoded, [trace.problem for trace in traces], layout=layout, max_tokens=self._max_tokens)
+        problems = (traces[row.trace].problem for row in encoded)
+        packs = list(make_packs(encoded, problems, layout=layout, max_tokens=self._max_tokens))
         starts = np.cumsum([0, *(len(trace.steps) for trace in traces)])
         table = np.full((starts[-1], len(self._spec.classes)), np.nan)
         for pack, probabilities in zip(packs, self._run(packs, progress), strict=True):

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 TRACE_FORMAT_VERSION = 1
 
 Label = bool | float | Literal["neutral"] | None
+_PLAIN_LABELS = frozenset({bool, type(None)})
 Aggregate = Literal["min", "product", "mean", "last"]
 # "prefixes" is the rows layout for a model that reads ahead: each step ends a row of its own.
 Layout = Literal["tree", "rows", "prefixes"]
@@ -88,7 +89,8 @@ class Trace:
         if self.labels == ():
             labels: tuple[Label, ...] = (None,) * len(self.steps)
         elif len(self.labels) == len(self.steps):
-            labels = tuple(_checked_label(label, index) for index, label in enumerate(self.labels))
+            plain = _PLAIN_LABELS.issuperset(map(type, self.labels))  # as nearly all are, so spare them the calls
+            labels = tuple(self.labels if plain else map(_checked_label, self.labels, range(len(self.labels))))
         else:
             raise InputError(f"{len(self.steps)} steps but {len(self.labels)} labels; use null for an unlabelled step")
         object.__setattr__(self, "steps", tuple(self.steps))

@@ -62,7 +62,7 @@ def test_the_gradient_is_that_of_stock_peft_row_by_row(train, base_model, rows_f
     base = AutoModelForTokenClassification.from_pretrained(base_model("llama"))
     model = PeftModel.from_pretrained(base, start, is_trainable=True).eval()
     spec, traces, rows = PRMSpec.load(start / "prm.json"), read_traces(rows_file), []
-    encoded = Encoder(ModelSource(str(start)).tokenizer, spec).encode(traces, with_targets=False)
+    encoded = Encoder(ModelSource(str(start)).tokenizer, spec).encode(traces)
     for trace, row in zip(traces, encoded, strict=True):
         pairs = zip(row.markers, trace.labels, strict=True)
         rows.append((row.input_ids.tolist(), [(at, y == "neutral" or y, 1.0) for at, y in pairs if y is not None]))

@@ -46,7 +46,7 @@ def test_a_step_from_a_file_has_the_row_by_row_gradient(train, rows_file):
     model = AutoModelForTokenClassification.from_pretrained(start)
     spec, traces = PRMSpec.load(start / "prm.json"), read_traces(rows_file)
     rows = []
-    encoded = Encoder(ModelSource(str(start)).tokenizer, spec).encode(traces, with_targets=False)
+    encoded = Encoder(ModelSource(str(start)).tokenizer, spec).encode(traces)
     for trace, row in zip(traces, encoded, strict=True):
         pairs = zip(row.markers, trace.labels, strict=True)
         steps = [(at, label == "neutral" or label, 1.0) for at, label in pairs if label is not None]

@@ -2,14 +2,20 @@
 
 import hashlib
 from collections.abc import Iterable
+from functools import lru_cache
 
 from prmtrain.errors import InputError
 from prmtrain.types import Trace
 
 
-def problem_key(trace: Trace) -> str:
+@lru_cache(maxsize=1)  # neighbours are mostly of one problem
+def text_key(problem: str) -> str:
     """Problems that differ only in white space are the same problem."""
-    return " ".join(trace.problem.split())
+    return " ".join(problem.split())
+
+
+def problem_key(trace: Trace) -> str:
+    return text_key(trace.problem)
 
 
 def problems_of(traces: Iterable[Trace]) -> set[str]:

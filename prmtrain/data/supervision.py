@@ -2,9 +2,12 @@
 
 import logging
 import random
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from prmtrain.config.recipe import NeutralPolicy
 from prmtrain.types import CLASSES, WRONG, Label, Trace, class_of
@@ -18,40 +21,38 @@ _NEUTRAL_BECOMES: dict[str, tuple[Label, str]] = {
 }
 
 
-def settle_neutral(traces: Sequence[Trace], policy: NeutralPolicy, counts: Counter[str]) -> list[Trace]:
-    if policy == "class":
-        return list(traces)
-    becomes, count = _NEUTRAL_BECOMES[policy]
-    settled = []
+def settle_neutral(traces: Iterable[Trace], policy: NeutralPolicy, counts: Counter[str]) -> Iterator[Trace]:
     for trace in traces:
-        if neutrals := trace.labels.count("neutral"):
+        if policy != "class" and (neutrals := trace.labels.count("neutral")):
+            becomes, count = _NEUTRAL_BECOMES[policy]
             counts[count] += neutrals
             trace = replace(trace, labels=[becomes if label == "neutral" else label for label in trace.labels])
-        settled.append(trace)
-    return settled
+        yield trace
 
 
-def mask_earlier_steps(traces: Sequence[Trace], counts: Counter[str]) -> list[Trace]:
-    masked = (label for trace in traces for label in trace.labels[:-1] if label is not None)
-    counts.update(f"{CLASSES[class_of(label)]}_labels_masked_before_last_step" for label in masked)
-    return [_only_last(trace, trace.labels[-1]) for trace in traces]
+def mask_earlier_steps(traces: Iterable[Trace], counts: Counter[str]) -> Iterator[Trace]:
+    for trace in traces:
+        masked = (label for label in trace.labels[:-1] if label is not None)
+        counts.update(f"{CLASSES[class_of(label)]}_labels_masked_before_last_step" for label in masked)
+        yield _only_last(trace, trace.labels[-1])
 
 
-def outcomes_only(traces: Sequence[Trace], counts: Counter[str]) -> list[Trace]:
+def outcomes_only(traces: Sequence[Trace], counts: Counter[str]) -> Iterator[Trace]:
     """Label each trace's last step with its outcome, and no other step.
 
     In a source that records outcomes, a trace without one is an unfinished solution and stays unlabelled. Only a
     source that records none has them inferred from its step labels.
     """
     recorded = any(trace.correct is not None for trace in traces)
-    outcomes = [trace.correct if recorded else _inferred_outcome(trace) for trace in traces]
-    counts["step_labels_set_aside_for_outcomes"] += sum(_labelled(trace.labels) for trace in traces)
-    counts["outcomes_inferred_from_step_labels"] += 0 if recorded else _labelled(outcomes)
-    counts["traces_without_outcome"] += len(traces) - _labelled(outcomes)
-    return [_only_last(trace, outcome) for trace, outcome in zip(traces, outcomes, strict=True)]
+    for trace in traces:
+        outcome = trace.correct if recorded else _inferred_outcome(trace)
+        counts["step_labels_set_aside_for_outcomes"] += len(trace.labels) - trace.labels.count(None)
+        counts["outcomes_inferred_from_step_labels"] += not recorded and outcome is not None
+        counts["traces_without_outcome"] += outcome is None
+        yield _only_last(trace, outcome)
 
 
-def balance_last_step(traces: Sequence[Trace], seed: int, counts: Counter[str]) -> list[Trace]:
+def balance_last_step(traces: Sequence[Trace], seed: int, counts: Counter[str]) -> Iterator[Trace]:
     """FoVer's LastStepBalanced: every prefix, sampled down until half end in a wrong step.
 
     Whole solutions and shorter prefixes are balanced apart, so that being last says nothing about a step's label.
@@ -72,29 +73,32 @@ def balance_last_step(traces: Sequence[Trace], seed: int, counts: Counter[str]) 
             kept += rng.sample(group, size)
             counts[f"{name}_prefixes_dropped_for_balance"] += len(group) - size
     counts["balanced_prefixes"] += len(kept)
-    return [_prefix(traces[index], length) for index, length in sorted(kept)]
+    return (_prefix(traces[index], length) for index, length in sorted(kept))
 
 
-def count_conflicts(traces: Iterable[Trace]) -> int:
-    """How many steps, with the same problem and history, are labelled with more than one class."""
-    nodes: dict[tuple[int | str, str], int] = {}
-    classes: dict[int, int] = {}
-    conflicts = set()
-    for trace in traces:
-        parent: int | str = trace.problem
-        for step, label in zip(trace.steps, trace.labels, strict=True):
-            parent = node = nodes.setdefault((parent, step), len(nodes))
-            if label is not None and classes.setdefault(node, class_of(label)) != class_of(label):
-                conflicts.add(node)
-    return len(conflicts)
+class Conflicts:
+    """Counts the steps that, with the same problem and history, are labelled with more than one class."""
+
+    def __init__(self) -> None:
+        self._steps = array("q")  # a hash of each labelled step's path, with its class in the two lowest bits
+
+    def add(self, traces: Iterable[Trace]) -> None:
+        for trace in traces:
+            path = hash(trace.problem)
+            for step, label in zip(trace.steps, trace.labels, strict=True):
+                path = hash((path, step))
+                if label is not None:
+                    self._steps.append(path & ~3 | class_of(label))
+
+    def count(self) -> int:
+        steps = np.frombuffer(self._steps, np.int64)
+        steps.sort()
+        differences = steps[1:] ^ steps[:-1]
+        return len(np.unique(steps[1:][(differences > 0) & (differences < 4)] >> 2))
 
 
 def _inferred_outcome(trace: Trace) -> Label:
     return False if 0 in trace.labels else trace.labels[-1]  # false and 0.0 alike
-
-
-def _labelled(labels: Iterable[Label]) -> int:
-    return sum(label is not None for label in labels)
 
 
 def _only_last(trace: Trace, label: Label) -> Trace:

@@ -8,8 +8,10 @@ traces share is tokenised once. Labels never reach the ids.
 from __future__ import annotations
 
 import re
+from array import array
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import chain, count, pairwise, repeat
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,15 +19,15 @@ import numpy as np
 from prmtrain.config.spec import PRMSpec
 from prmtrain.encoding.pieces import Piece, PieceTokenizer
 from prmtrain.errors import InputError
-from prmtrain.types import EncodedTrace, Label, Trace
+from prmtrain.types import EncodedTrace, Trace
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from prmtrain.types import Floats, Ints
+    from prmtrain.types import Floats
 
 _PLACEHOLDER = re.compile(r"(\{problem\}|\{step\}|\{n\})")
-_TRACES_PER_BATCH = 2048
+TRACES_PER_BATCH = 2048
 
 _Segment = tuple[str | None, int, str]  # the problem if this is the first step, the step's number, the step
 
@@ -41,44 +43,59 @@ class Encoder:
         self._marker_offset = len(spec.marker_ids) if template.read_at == "first" else 1
         self._marker_ids = list(spec.marker_ids)
 
-    def encode(self, traces: Sequence[Trace], *, with_targets: bool = True) -> Iterator[EncodedTrace]:
-        """Encode every step of every trace. A label has a mass of 1; an unlabelled step has none."""
-        for start in range(0, len(traces), _TRACES_PER_BATCH):
-            batch = traces[start : start + _TRACES_PER_BATCH]
-            chains = [_segments(trace) for trace in batch]
-            tokens = self._tokenise(list(dict.fromkeys(segment for chain in chains for segment in chain)))
-            for index, (trace, chain) in enumerate(zip(batch, chains, strict=True), start):
-                parts = [tokens[segment] for segment in chain]
-                ends = np.cumsum([len(part) for part in parts], dtype=np.int32)
-                yield EncodedTrace(
-                    trace=index,
-                    input_ids=np.concatenate(parts),
-                    steps=np.arange(len(parts), dtype=np.int32),
-                    markers=ends - np.int32(self._marker_offset),
-                    ends=ends,
-                    target_mass=self._targets(trace.labels if with_targets else [None] * len(parts)),
-                )
+    def encode(self, traces: Sequence[Trace], *, labelled_only: bool = False, first: int = 0) -> Iterator[EncodedTrace]:
+        """For scoring: every step, and no targets. With `labelled_only`: the labelled steps, each with a mass of 1.
 
-    def _tokenise(self, segments: list[_Segment]) -> dict[_Segment, Ints]:
+        The traces are numbered from `first`.
+        """
+        for start in range(0, len(traces), TRACES_PER_BATCH):
+            yield from self._encode_batch(traces[start : start + TRACES_PER_BATCH], labelled_only, first + start)
+
+    def _encode_batch(self, traces: Sequence[Trace], labelled_only: bool, first: int) -> Iterator[EncodedTrace]:
+        """All steps are handled in arrays over the batch, of which each trace gets slices."""
+        numbers: dict[_Segment, int] = defaultdict(count().__next__)
+        links = [*map(numbers.__getitem__, chain.from_iterable(map(_segments, traces)))]
+        tokens = self._tokenise([*numbers])
+        packed = [array("i", ids) for ids in tokens]
+        ids = np.frombuffer(bytearray().join(map(packed.__getitem__, links)), np.int32)
+        ends = np.cumsum(np.array([*map(len, tokens)])[links])
+        counts = [len(trace.steps) for trace in traces]
+        firsts = np.cumsum([0, *counts])
+        offsets = np.concatenate([[0], ends])[firsts[:-1]]
+        ends = (ends - np.repeat(offsets, counts)).astype(np.int32)
+        steps = (np.arange(len(links)) - np.repeat(firsts[:-1], counts)).astype(np.int32)
+        if labelled_only:
+            labels = [*chain.from_iterable(trace.labels for trace in traces)]
+            read = np.flatnonzero([label is not None for label in labels])
+            ends, steps, firsts = ends[read], steps[read], np.searchsorted(read, firsts)
+            mass = self._targets([label for label in labels if label is not None])
+        else:
+            mass = np.zeros((len(links), self._num_classes), dtype=np.float32)
+        markers, lengths = ends - np.int32(self._marker_offset), ends.tolist()
+        for index, ((a, b), offset) in enumerate(zip(pairwise(firsts.tolist()), offsets.tolist(), strict=True), first):
+            own = ids[offset : offset + (lengths[b - 1] if b > a else 0)]
+            yield EncodedTrace(index, own, steps[a:b], markers[a:b], ends[a:b], mass[a:b])
+
+    def _tokenise(self, segments: list[_Segment]) -> list[list[int]]:
         template = self._template
         if template.tokenise_apart:
-            return {segment: self._tokenise_apart(segment) for segment in segments}
-        first, later = (_PLACEHOLDER.split(before + template.step) for before in (template.prefix, template.separator))
+            return [self._tokenise_apart(segment) for segment in segments]
+        first, later = (_parts(before + template.step) for before in (template.prefix, template.separator))
         rendered = [self._render(segment, later if segment[0] is None else first) for segment in segments]
-        endings = self._pieces.encode_with_marker([pieces[-1] for pieces in rendered], self._template.marker)
-        tokens = {}
-        for segment, pieces, ending in zip(segments, rendered, endings, strict=True):
-            opening = self._bos if pieces[0].opens else []
-            middle = [token for ids in self._pieces.encode(pieces[:-1]) for token in ids]
-            tokens[segment] = np.array(opening + middle + ending, dtype=np.int32)
+        tokens = self._pieces.encode_with_marker([pieces[-1] for pieces in rendered], self._template.marker)
+        for at, pieces in enumerate(rendered):
+            if len(pieces) > 1:
+                tokens[at][:0] = [token for ids in self._pieces.encode(pieces[:-1]) for token in ids]
+            if pieces[0].opens:
+                tokens[at][:0] = self._bos
         return tokens
 
-    def _tokenise_apart(self, segment: _Segment) -> Ints:
+    def _tokenise_apart(self, segment: _Segment) -> list[int]:
         template, ids = self._template, [] if segment[0] is None else list(self._bos)
         for text in (template.separator if segment[0] is None else template.prefix, template.step):
-            opening, *rest = self._render(segment, _PLACEHOLDER.split(text))
+            opening, *rest = self._render(segment, _parts(text))
             ids += [token for part in self._pieces.encode([Piece(opening.text, opens=True), *rest]) for token in part]
-        return np.array(ids + self._marker_ids, dtype=np.int32)
+        return ids + self._marker_ids
 
     def _render(self, segment: _Segment, parts: list[str]) -> list[Piece]:
         """A segment's text up to its marker, cut inside every special token that the data, not the template, spell."""
@@ -90,6 +107,8 @@ class Encoder:
                 part = values[part].strip() if self._template.strip else values[part]
                 filled.append((len(text), len(text) + len(part)))
             text += part
+        if not self._pieces.has_special(text):
+            return [Piece(text, problem is not None)]
         cuts = [
             start + 1
             for start, end in self._pieces.special_spans(text)
@@ -97,16 +116,17 @@ class Encoder:
         ]
         return [Piece(text[a:b], opens=problem is not None and a == 0) for a, b in pairwise([0, *cuts, len(text)])]
 
-    def _targets(self, labels: Sequence[Label]) -> Floats:
-        rows = []
-        for label in labels:
-            if isinstance(label, str):
-                assert self._num_classes == 3, "neutral labels are settled before encoding"
-                rows.append((0.0, 0.0, 1.0))
-            else:
-                rows.append((0.0, 0.0, 0.0) if label is None else (1.0 - label, label, 0.0))
-        return np.array(rows, dtype=np.float32)[:, : self._num_classes]
+    def _targets(self, labels: Sequence[bool | float | str]) -> Floats:
+        correct = np.array([np.nan if label == "neutral" else label for label in labels], dtype=np.float64)
+        neutral = np.isnan(correct)
+        assert self._num_classes == 3 or not neutral.any(), "neutral labels are settled before encoding"
+        columns = [1 - correct, correct, neutral][: self._num_classes]
+        return np.nan_to_num(np.stack(columns, axis=1)).astype(np.float32)
 
 
-def _segments(trace: Trace) -> list[_Segment]:
-    return [(trace.problem if number == 1 else None, number, step) for number, step in enumerate(trace.steps, 1)]
+def _segments(trace: Trace) -> Iterator[_Segment]:
+    return zip(chain([trace.problem], repeat(None)), count(1), trace.steps)
+
+
+def _parts(text: str) -> list[str]:
+    return [part for part in _PLACEHOLDER.split(text) if part]

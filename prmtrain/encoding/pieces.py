@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from prmtrain.config.spec import Template
 
@@ -41,6 +41,9 @@ class PieceTokenizer:
             yield match.span()
             match = self._special.search(text, match.start() + 1)
 
+    def has_special(self, text: str) -> bool:
+        return self._special.search(text) is not None
+
     def has_unknown(self, ids: Sequence[int]) -> bool:
         return self._tokenizer.unk_token_id in ids
 
@@ -73,7 +76,10 @@ class PieceTokenizer:
     def _ids(self, texts: list[str]) -> list[list[int]]:
         if not texts:
             return []
-        encoded = self._tokenizer(
-            texts, add_special_tokens=False, split_special_tokens=False, return_attention_mask=False, verbose=False
-        )
-        return list(encoded["input_ids"])
+        # The stock wrapper takes as long again as the tokenising. One call through it sets the backend up.
+        tokenizer: Any = self._tokenizer
+        stock = tokenizer._encode_plus.__qualname__ == "TokenizersBackend._encode_plus"
+        options = {"split_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        encoded = tokenizer(texts[:1] if stock else texts, add_special_tokens=False, **options)["input_ids"]
+        rest = tokenizer.backend_tokenizer.encode_batch_fast(texts[1:], add_special_tokens=False) if stock else ()
+        return [*encoded, *(each.ids for each in rest)]

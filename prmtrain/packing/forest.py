@@ -6,7 +6,7 @@ shares with the one before. So no trie is built and nothing recurses; the cost i
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,33 +17,34 @@ if TYPE_CHECKING:
     from prmtrain.types import Ints
 
 
-def depth_first(traces: Iterable[EncodedTrace]) -> list[EncodedTrace]:
-    return sorted(traces, key=lambda trace: trace.input_ids.astype(">u4").tobytes())
+def depth_first_key(input_ids: Ints) -> bytes:
+    return input_ids.astype(">u4").tobytes()
 
 
 def shared_length(first: Ints, second: Ints) -> int:
     size = min(len(first), len(second))
-    differences = np.flatnonzero(first[:size] != second[:size])
-    return int(differences[0]) if len(differences) else size
+    difference = (first[:size] != second[:size]).tobytes().find(1)
+    return size if difference < 0 else difference
 
 
 def build_pack(traces: Sequence[EncodedTrace], *, merge: bool = True) -> Pack:
     """One pack of all the traces. Without `merge`, each trace is a tree of its own."""
-    traces = depth_first(traces) if merge else traces
-    previous = traces[0].input_ids[:0]
-    path = np.empty(0, dtype=np.int32)  # the pack index of each token of the previous trace
-    tokens, depths, markers, closings, size = [], [], [], [], 0
-    for trace in traces:
-        shared = shared_length(previous, trace.input_ids) if merge else 0
-        closings.append((path[shared:], size))
-        tokens.append(trace.input_ids[shared:])
-        depths.append(np.arange(shared, len(trace.input_ids), dtype=np.int32))
-        path = np.concatenate([path[:shared], np.arange(size, size + len(tokens[-1]), dtype=np.int32)])
+    traces = sorted(traces, key=lambda trace: depth_first_key(trace.input_ids)) if merge else traces
+    previous, depth = traces[0].input_ids[:0], max(len(trace.input_ids) for trace in traces)
+    shared = [0] * len(traces)
+    for at, trace in enumerate(traces if merge else ()):
+        previous, shared[at] = trace.input_ids, shared_length(previous, trace.input_ids)
+    tokens = [trace.input_ids[start:] for trace, start in zip(traces, shared, strict=True)]
+    total = sum(map(len, tokens))
+    numbers, subtree_end = np.arange(total, dtype=np.int32), np.full(total, total, dtype=np.int32)
+    path = np.empty(depth, dtype=np.int32)  # the pack index of each token of the previous trace
+    depths, markers, size, length = [], [], 0, 0
+    for trace, start in zip(traces, shared, strict=True):
+        subtree_end[path[start:length]] = size
+        length = len(trace.input_ids)
+        path[start:length] = numbers[size : (size := size + length - start)]
+        depths.append(numbers[start:length])
         markers.append(path[trace.markers])
-        previous, size = trace.input_ids, size + len(tokens[-1])
-    subtree_end = np.full(size, size, dtype=np.int32)
-    for closed, end in closings:
-        subtree_end[closed] = end
 
     marker_index, marker_of = np.unique(np.concatenate(markers), return_inverse=True)
     mass = np.concatenate([trace.target_mass for trace in traces]).astype(np.float64)

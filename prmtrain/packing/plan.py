@@ -1,85 +1,139 @@
 """Which traces share a pack.
 
 Every trace goes whole into exactly one pack, so a tree that is split repeats tokens but never a label. A trace longer
-than a pack gets a larger pack, which only its own prefixes share.
+than a pack gets a larger pack, which only its own prefixes share. The traces may be on disk: only one problem's, or one
+pack's, are held at a time.
 """
 
 import bisect
 import random
+from array import array
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count, pairwise, repeat
 
-from prmtrain.packing.forest import build_pack, depth_first, shared_length
+from prmtrain.packing.forest import build_pack, depth_first_key, shared_length
 from prmtrain.types import EncodedTrace, Layout, Pack
 
 # Rows are sorted by length within a shuffled window: little padding, yet a mix of problems.
 _ROWS_PER_WINDOW = 1024
+_FULL_ENOUGH = 0.98
+_CHEAP_CUT = 0.25  # the most that a voluntary cut may repeat, as a share of the branch that it ends
+_GOLDEN = 0.6180339887498949  # its multiples spread evenly over (0, 1)
+
+_Branch = tuple[int, Sequence[int]]  # its tokens, and its traces by place
 
 
-@dataclass
-class _Branch:
-    traces: list[EncodedTrace]
-    size: int
+@dataclass(frozen=True, slots=True)
+class _Tree:
+    """A problem's traces in depth-first order."""
+
+    places: Sequence[int]
+    lengths: Sequence[int]
+    shared: Sequence[int]  # with the one before
 
 
 def make_packs(
-    traces: Sequence[EncodedTrace], problems: Sequence[Hashable], *, layout: Layout, max_tokens: int, seed: int = 0
-) -> list[Pack]:
-    """`problems[trace.trace]` names a trace's problem; a problem's traces stay together as far as they fit."""
+    traces: Sequence[EncodedTrace],
+    problems: Iterable[Hashable],
+    *,
+    layout: Layout,
+    max_tokens: int,
+    seed: int = 0,
+    fill: bool = False,
+) -> Iterator[Pack]:
+    """`problems` names each trace's problem; a problem's traces stay together as far as they fit.
+
+    `fill` repeats a few more tokens to make the packs even, for ranks that wait for each other at every step.
+    """
     if layout == "tree":
-        return [build_pack(group) for group in _tree_groups(traces, problems, max_tokens)]
-    if layout == "prefixes":
-        traces = [trace.select(slice(step, step + 1)) for trace in traces for step in range(len(trace.steps))]
-    return [build_pack(group, merge=False) for group in _row_groups(traces, max_tokens, seed)]
+        groups = _tree_groups(traces, problems, max_tokens, fill)
+        return (build_pack([traces[place] for place in group]) for group in groups)
+    return (build_pack(group, merge=False) for group in _row_groups(traces, layout, max_tokens, seed))
 
 
 def _tree_groups(
-    traces: Sequence[EncodedTrace], problems: Sequence[Hashable], max_tokens: int
-) -> list[list[EncodedTrace]]:
-    """Best-fit decreasing over the trees, or over the branches of those that do not fit a pack."""
-    trees = defaultdict(list)
-    for trace in traces:
-        trees[problems[trace.trace]].append(trace)
-    branches = [branch for tree in trees.values() for branch in _split(tree, max_tokens)]
-    # The start that all traces share, such as a system prompt, is paid for once in a pack.
-    common = min((shared_length(traces[0].input_ids, trace.input_ids) for trace in traces), default=0)
+    traces: Sequence[EncodedTrace], problems: Iterable[Hashable], max_tokens: int, fill: bool
+) -> list[Sequence[int]]:
+    trees, common = _trees(traces, problems)
 
-    groups: list[list[EncodedTrace]] = []
-    rooms: list[tuple[int, int]] = []  # (tokens left, group), rising
-    for branch in sorted(branches, key=lambda branch: -branch.size):
-        place = bisect.bisect_left(rooms, (branch.size - common, 0))
-        if place < len(rooms):
-            room, group = rooms.pop(place)
-        else:
-            room, group = max_tokens - common, len(groups)
-            groups.append([])
-        groups[group] += branch.traces
-        bisect.insort(rooms, (room - (branch.size - common), group))
+    def placed(aims: Iterator[float]) -> tuple[list[Sequence[int]], int]:
+        return _best_fit(
+            [each for tree in trees for each in _split(tree, max_tokens, common, aims)], max_tokens, common
+        )
+
+    groups, spare = placed(repeat(max_tokens))
+    if fill and spare - max_tokens > (1 - _FULL_ENOUGH) * max_tokens * len(groups):
+        # Branches of nearly a pack leave gaps that nothing fits. Branches of all sizes find partners.
+        varied, _ = placed(max_tokens * (0.05 + 0.95 * (at * _GOLDEN % 1)) for at in count())
+        return min(groups, varied, key=len)
     return groups
 
 
-def _split(tree: list[EncodedTrace], max_tokens: int) -> list[_Branch]:
-    branches: list[_Branch] = []
-    for trace in depth_first(tree):
-        length = len(trace.input_ids)
-        if branches:
-            branch = branches[-1]
-            size = branch.size + length - shared_length(branch.traces[-1].input_ids, trace.input_ids)
-            if size <= max(max_tokens, length):
-                branch.traces.append(trace)
-                branch.size = size
-                continue
-        branches.append(_Branch([trace], length))
-    return branches
+def _trees(traces: Sequence[EncodedTrace], problems: Iterable[Hashable]) -> tuple[list[_Tree], int]:
+    """Also the length of the start that all traces share, such as a system prompt, which a pack pays for once."""
+    members: dict[Hashable, array[int]] = defaultdict(lambda: array("i"))
+    for place, problem in zip(range(len(traces)), problems, strict=True):
+        members[problem].append(place)
+    trees, opening = [], traces[0].input_ids if traces else None
+    for own in members.values():
+        rows = sorted(((place, traces[place].input_ids) for place in own), key=lambda row: depth_first_key(row[1]))
+        places, paths = zip(*rows, strict=True)
+        shared = [0, *(shared_length(first, second) for first, second in pairwise(paths))]
+        trees.append(_Tree(array("i", places), array("i", map(len, paths)), array("i", shared)))
+        assert opening is not None
+        opening = opening[: min(shared_length(opening, paths[0]), shared_length(opening, paths[-1]))]
+    return trees, 0 if opening is None else len(opening)
 
 
-def _row_groups(traces: Sequence[EncodedTrace], max_tokens: int, seed: int) -> Iterator[list[EncodedTrace]]:
+def _split(tree: _Tree, max_tokens: int, common: int, aims: Iterator[float]) -> Iterator[_Branch]:
+    """A branch ends when it is full, or at a cheap cut once it has reached its aim."""
+    start, size, aim = 0, tree.lengths[0], next(aims)
+    for at in range(1, len(tree.places)):
+        length, shared = tree.lengths[at], tree.shared[at]
+        grown = size + length - shared
+        cheap = aim < max_tokens and shared - common <= _CHEAP_CUT * (size - common)
+        if grown > max(max_tokens, length) or (cheap and grown > aim):
+            yield size, tree.places[start:at]
+            start, grown, aim = at, length, next(aims)
+        size = grown
+    yield size, tree.places[start:]
+
+
+def _best_fit(branches: list[_Branch], max_tokens: int, common: int) -> tuple[list[Sequence[int]], int]:
+    """Best-fit decreasing. Also returns the room that is left in all."""
+    groups: list[array[int]] = []
+    rooms: list[tuple[int, int]] = []  # (tokens left, group), rising
+    for size, places in sorted(branches, key=lambda branch: -branch[0]):
+        at = bisect.bisect_left(rooms, (size - common, 0))
+        if at < len(rooms):
+            room, group = rooms.pop(at)
+        else:
+            room, group = max_tokens - common, len(groups)
+            groups.append(array("i"))
+        groups[group].extend(places)
+        bisect.insort(rooms, (room - (size - common), group))
+    return [*groups], sum(max(room, 0) for room, _ in rooms)
+
+
+def _row_groups(
+    traces: Sequence[EncodedTrace], layout: Layout, max_tokens: int, seed: int
+) -> Iterator[list[EncodedTrace]]:
     """Batches whose padded size fits a pack."""
-    shuffled = random.Random(seed).sample(traces, len(traces))
+    firsts = array("q", [0])  # the number of each trace's first row
+    for steps in (len(trace.steps) for trace in traces) if layout == "prefixes" else repeat(1, len(traces)):
+        firsts.append(firsts[-1] + steps)
+
+    def row(number: int) -> EncodedTrace:
+        place = bisect.bisect_right(firsts, number) - 1
+        step = number - firsts[place]
+        return traces[place].select(slice(step, step + 1)) if layout == "prefixes" else traces[place]
+
+    shuffled = random.Random(seed).sample(range(firsts[-1]), firsts[-1])
     for start in range(0, len(shuffled), _ROWS_PER_WINDOW):
-        window = sorted(shuffled[start : start + _ROWS_PER_WINDOW], key=lambda trace: -len(trace.input_ids))
+        window = sorted(map(row, shuffled[start : start + _ROWS_PER_WINDOW]), key=lambda trace: -len(trace.input_ids))
         while window:
-            count = max(max_tokens // len(window[0].input_ids), 1)
-            yield window[:count]
-            window = window[count:]
+            size = max(max_tokens // len(window[0].input_ids), 1)
+            yield window[:size]
+            window = window[size:]

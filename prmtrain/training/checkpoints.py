@@ -8,6 +8,7 @@ import logging
 import os
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 SEAL_FILE = "checkpoint.json"
 SEAL_FORMAT_VERSION = 2  # version 1 holds a fingerprint only
+FILLED = "filled_packs"
 _TRASH = ".removing"
 
 
@@ -62,6 +64,14 @@ def newest_whole(run: Path) -> Checkpoint | None:
             return Checkpoint(step, folder, contents)
         logger.warning("Passing over %s: %s is missing or cut short.", folder, damaged[0])
     return None
+
+
+def fills_packs(run: Path) -> bool:
+    """A run that began under format version 1 keeps its packs, which were not filled, however often it resumes."""
+    for step in sealed_steps(run):
+        with suppress(OSError, ValueError, AttributeError):  # `newest_whole` reports damage
+            return bool(json.loads((path_of(run, step) / SEAL_FILE).read_bytes()).get(FILLED))
+    return True
 
 
 def remove(folder: Path) -> None:

@@ -1,7 +1,10 @@
-"""A run's data: prepared on the first rank or taken from the cache, then sent to the others."""
+"""A run's data: prepared on the first rank or taken from the cache, and read from disk a pack at a time."""
 
+import gc
 import logging
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -11,20 +14,34 @@ from prmtrain.config.spec import PRMSpec
 from prmtrain.data.read import describe_counts
 from prmtrain.encoding.encoder import Encoder
 from prmtrain.errors import InputError
-from prmtrain.training import cache
+from prmtrain.training import archive, cache
 from prmtrain.training.corpus import Corpus, Listings, list_sources, overlapping_problems, read_corpora
 from prmtrain.training.fingerprint import tokenizer_digest
-from prmtrain.training.prepare import PackedCorpus, Prepared, pack_corpus, supervised_rows
+from prmtrain.training.prepare import PackedCorpus, Prepared, pack_corpus, supervise
 from prmtrain.types import Layout
 
 logger = logging.getLogger(__name__)
 
 
-def prepare_data(recipe: Recipe, spec: PRMSpec, tokenizer: PreTrainedTokenizerBase, layout: Layout) -> Prepared:
-    return ranks.on_main(lambda: _cached(recipe, spec, tokenizer, layout))
+def prepare_data(
+    recipe: Recipe, spec: PRMSpec, tokenizer: PreTrainedTokenizerBase, layout: Layout, *, fill: bool = True
+) -> Prepared:
+    hit = False
+
+    def open_on_main() -> IO[bytes]:
+        nonlocal hit
+        stream, hit = _cached(recipe, spec, tokenizer, layout, fill)
+        return stream
+
+    prepared, warnings = archive.read(ranks.file_from_main(open_on_main))
+    for message in warnings if hit else ():
+        logger.warning("%s", message)
+    return prepared
 
 
-def _cached(recipe: Recipe, spec: PRMSpec, tokenizer: PreTrainedTokenizerBase, layout: Layout) -> Prepared:
+def _cached(
+    recipe: Recipe, spec: PRMSpec, tokenizer: PreTrainedTokenizerBase, layout: Layout, fill: bool
+) -> tuple[IO[bytes], bool]:
     encoder = Encoder(tokenizer, spec)
     listings = list_sources(recipe.data.train, recipe.data.eval)
     settings: list[Any] = [
@@ -32,26 +49,38 @@ def _cached(recipe: Recipe, spec: PRMSpec, tokenizer: PreTrainedTokenizerBase, l
         spec.model_dump(mode="json", include={"template", "classes"}),
         tokenizer_digest(tokenizer),
         layout,
+        fill,
     ]
     path = cache.entry([*listings[0], *listings[1]], settings) if recipe.data.cache else None
-    if path is not None and (prepared := cache.load(path)) is not None:
-        return prepared
+    if path is not None and (stream := cache.load(path)) is not None:
+        return stream, True
     logger.info("Preparing the data.")
-    with cache.recorded_warnings() as warnings:
-        prepared = _prepare(recipe, encoder, listings, layout)
-    if path is not None and path == cache.entry([*listings[0], *listings[1]], settings):  # no file changed meanwhile
-        cache.store(path, prepared, warnings)
-    return prepared
+    with cache.recorded_warnings() as warnings, _older_objects_frozen():
+        prepared = _prepare(recipe, encoder, listings, layout, fill)
+    if path is not None and path != cache.entry([*listings[0], *listings[1]], settings):  # a file changed meanwhile
+        path = None
+    return cache.store(path, prepared, warnings), False
 
 
-def _prepare(recipe: Recipe, encoder: Encoder, listings: Listings, layout: Layout) -> Prepared:
-    def packed(corpus: Corpus, name: str) -> PackedCorpus:
-        if not (rows := supervised_rows(corpus, encoder, recipe)):
+def _prepare(recipe: Recipe, encoder: Encoder, listings: Listings, layout: Layout, fill: bool) -> Prepared:
+    def packed(corpus: Corpus, name: str) -> tuple[PackedCorpus, set[str]]:
+        if not (data := supervise(corpus, encoder, recipe)).rows:
             raise InputError(f"the {name} data has no supervised step ({describe_counts(corpus.counts)}).")
-        return pack_corpus(corpus, rows, recipe, layout, keep_traces=name == "evaluation")
+        return pack_corpus(corpus, data, recipe, layout, fill=fill and name == "training"), data.problem_keys
 
     corpus, held = read_corpora(recipe.data, listings)
-    train = packed(corpus, "training")
+    train, problems = packed(corpus, "training")
     if not recipe.data.evaluates:
         return Prepared(train, None, 0)
-    return Prepared(train, packed(held, "evaluation"), overlapping_problems(corpus.traces, held.traces))
+    held_out, held_problems = packed(held, "evaluation")
+    return Prepared(train, held_out, overlapping_problems(problems, held_problems))
+
+
+@contextmanager
+def _older_objects_frozen() -> Iterator[None]:
+    """Else the collector walks all of torch and transformers again for every few batches of traces."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

@@ -61,7 +61,7 @@ def fit(
         start = ranks.on_main(begin)
         if (metrics := start.finished) is None:
             earlier = start.checkpoint.seal.get("wandb_run") if start.checkpoint else None
-            trainer.seal = fingerprint.stored() | {"wandb_run": stack.enter_context(tracking.wandb_run(args, earlier))}
+            trainer.seal |= fingerprint.stored() | {"wandb_run": stack.enter_context(tracking.wandb_run(args, earlier))}
             stack.enter_context(_stopping_on_sigterm(trainer))
             if (outcome := _train(trainer, start.checkpoint, hooks)) is None:
                 return None

@@ -8,7 +8,7 @@ from prmtrain.config.recipe import Recipe
 from prmtrain.encoding.encoder import Encoder
 from prmtrain.model.architecture import choose_layout
 from prmtrain.training.corpus import read_corpora
-from prmtrain.training.prepare import pack_corpus, supervised_rows
+from prmtrain.training.prepare import pack_corpus, supervise
 from prmtrain.training.report import describe_data
 from prmtrain.training.resolve import model_source, resolve
 from prmtrain.types import EncodedTrace, Trace
@@ -19,10 +19,10 @@ def inspect_data(recipe: Recipe) -> dict[str, Any]:
     recipe, spec = resolve(recipe, source)
     layout = choose_layout(source.config, recipe.packing.layout, recipe.model.attn_implementation)
     corpus, _ = read_corpora(recipe.data)
-    rows = supervised_rows(corpus, Encoder(source.tokenizer, spec), recipe)
-    shown = max(rows, key=lambda row: min(len(row.steps), 2), default=None)
+    data = supervise(corpus, Encoder(source.tokenizer, spec), recipe)
+    shown = next((row for row in data.rows if len(row.steps) > 1), data.rows[0] if data.rows else None)
     return {
-        **pack_corpus(corpus, rows, recipe, layout).summary,
+        **pack_corpus(corpus, data, recipe, layout, fill=True).summary,
         "max_tokens": recipe.packing.max_tokens,
         "max_length": recipe.data.max_length,
         "example": shown and _example(corpus.traces[shown.trace], shown, source.tokenizer),

@@ -1,28 +1,49 @@
 """From a corpus to finished packs, with a count of everything that does not get there."""
 
 import hashlib
-from collections import Counter
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
 
 from prmtrain.config.recipe import Recipe
-from prmtrain.data.split import problems_of
-from prmtrain.data.supervision import count_conflicts
-from prmtrain.encoding.encoder import Encoder
+from prmtrain.data.split import text_key
+from prmtrain.data.supervision import Conflicts
+from prmtrain.encoding.encoder import TRACES_PER_BATCH, Encoder
 from prmtrain.packing.plan import make_packs
+from prmtrain.spool import PACKS, ROWS, Spool
 from prmtrain.training.corpus import Corpus
-from prmtrain.types import CLASSES, EncodedTrace, Layout, Pack, Trace, class_of
+from prmtrain.types import CLASSES, EncodedTrace, Label, Layout, Pack, Trace, class_of
+
+# Stored checkpoints hold a digest of these.
+_DIGESTED = ("input_ids", "subtree_end", "marker_index", "target_mass")
+
+
+@dataclass(frozen=True)
+class Supervised:
+    """The weighted rows that row-by-row training would see: labelled steps only, within the length limit."""
+
+    rows: Spool[EncodedTrace]
+    problems: "array[int]"  # of each row, by number
+    problem_keys: set[str]  # of all the traces
+    labels: Counter[str]
+    tokens: int
+    digest: str  # of the traces' text, labels and weights
 
 
 @dataclass(frozen=True)
 class PackedCorpus:
-    packs: list[Pack]
+    packs: Spool[Pack]
+    traces: Spool[Trace]
+    sizes: list[int]  # of each pack, in tokens
+    masses: list[float]  # each pack's total target mass
     summary: dict[str, Any]
-    traces: dict[int, Trace]  # all of them for evaluation; for training, those of the first pack
-    names: list[str]  # of every trace, for messages
-    digest: str  # of the traces' text, labels and weights
+    digest: str  # of the traces
+    packs_digest: str
 
 
 @dataclass(frozen=True)
@@ -32,65 +53,76 @@ class Prepared:
     overlapping_problems: int
 
 
-def supervised_rows(corpus: Corpus, encoder: Encoder, recipe: Recipe) -> list[EncodedTrace]:
-    """The weighted rows that row-by-row training would see: labelled steps only, within the length limit.
+def supervise(corpus: Corpus, encoder: Encoder, recipe: Recipe) -> Supervised:
+    rows, problems, tokens = Spool(ROWS), array("i"), 0
+    numbers: dict[str, int] = defaultdict(count().__next__)
+    conflicts, digest, labels = Conflicts(), hashlib.sha256(corpus.weights), Counter[str]()
+    stream = iter(corpus.traces)
+    for start in range(0, len(corpus.traces), TRACES_PER_BATCH):
+        batch = list(islice(stream, TRACES_PER_BATCH))
+        owners = [numbers[trace.problem] for trace in batch]
+        conflicts.add(batch)
+        digest.update("".join(["\0".join([t.problem, *t.steps, f"{t.labels}\n"]) for t in batch]).encode())
+        kept: list[Label] = []
+        for row in _rows(batch, start, corpus, encoder, recipe):
+            rows.append(row)
+            problems.append(owners[row.trace - start])
+            kept += batch[row.trace - start].labels[: row.steps[-1] + 1]
+            tokens += len(row.input_ids)
+        labels += _classes(kept)
+    corpus.counts["steps_with_conflicting_labels"] += conflicts.count()
+    return Supervised(rows, problems, set(map(text_key, numbers)), labels, tokens, digest.hexdigest())
 
-    Labels are fixed to their steps before any cut, so a cut can lose a label but never move it.
-    """
+
+def _rows(batch: list[Trace], start: int, corpus: Corpus, encoder: Encoder, recipe: Recipe) -> Iterator[EncodedTrace]:
+    """Labels are fixed to their steps before any cut, so a cut can lose a label but never move it."""
     class_weights = np.array([getattr(recipe.prm.class_weights, name) for name in CLASSES], dtype=np.float32)
-    counts, limit, rows = corpus.counts, recipe.data.max_length, []
+    counts, limit, even = corpus.counts, recipe.data.max_length, bool((class_weights == 1).all())
     assert limit is not None, "the recipe is resolved first"
-    for row in encoder.encode(corpus.traces):
-        row = row.select(row.target_mass.sum(axis=1) > 0)
+    for row in encoder.encode(batch, labelled_only=True, first=start):
         if not len(row.steps):
             counts["traces_without_labels"] += 1
             continue
         if len(row.input_ids) > limit:
             keep = (row.ends <= limit) & (recipe.data.on_overlong == "cut")
             counts["overlong_traces_cut" if keep.any() else "overlong_traces_dropped"] += 1
-            counts.update(f"{name}_labels_lost_to_length" for name in _classes(corpus, row.select(~keep)))
+            lost = _classes([batch[row.trace - start].labels[step] for step in row.steps[~keep].tolist()])
+            counts.update({f"{name}_labels_lost_to_length": number for name, number in lost.items()})
             row = row.select(keep)
-        if len(row.steps):
+        if not even or corpus.weights[row.trace] != 1:
             weights = class_weights[: row.target_mass.shape[1]] * np.float32(corpus.weights[row.trace])
-            rows.append(replace(row, target_mass=row.target_mass * weights))
-    counts["steps_with_conflicting_labels"] += count_conflicts(corpus.traces)
-    return rows
+            row = replace(row, target_mass=row.target_mass * weights)
+        if len(row.steps):
+            yield row
 
 
-def pack_corpus(
-    corpus: Corpus, rows: list[EncodedTrace], recipe: Recipe, layout: Layout, *, keep_traces: bool = False
-) -> PackedCorpus:
-    max_tokens = recipe.packing.max_tokens
-    problems = [trace.problem for trace in corpus.traces]
-    packs = make_packs(rows, problems, layout=layout, max_tokens=max_tokens, seed=recipe.data.seed)
-    labels = Counter(name for row in rows for name in _classes(corpus, row))
-    row_tokens = sum(len(row.input_ids) for row in rows)
-    packed_tokens = sum(len(pack.input_ids) for pack in packs)
-    oversized = Counter(packs_over_max_tokens=sum(len(pack.input_ids) > max_tokens for pack in packs))
+def pack_corpus(corpus: Corpus, data: Supervised, recipe: Recipe, layout: Layout, *, fill: bool) -> PackedCorpus:
+    max_tokens, packs, sizes, masses, digest = recipe.packing.max_tokens, Spool(PACKS), [], [], hashlib.sha256()
+    options: dict[str, Any] = {"layout": layout, "max_tokens": max_tokens, "seed": recipe.data.seed, "fill": fill}
+    for pack in make_packs(data.rows, data.problems, **options):
+        packs.append(pack)
+        sizes.append(len(pack.input_ids))
+        masses.append(float(pack.target_mass.sum(dtype=np.float64)))
+        digest.update(b"".join(getattr(pack, name).tobytes() for name in _DIGESTED))
+    oversized = Counter(packs_over_max_tokens=sum(size > max_tokens for size in sizes))
     summary = {
-        "problems": len(problems_of(corpus.traces)),
+        "problems": len(data.problem_keys),
         "traces": len(corpus.traces),
-        "labelled_steps": labels.total(),
-        "labels": {name: labels[name] for name in CLASSES},
+        "labelled_steps": data.labels.total(),
+        "labels": {name: data.labels[name] for name in CLASSES},
         "layout": "tree" if layout == "tree" else "rows",
         "packs": len(packs),
-        "row_tokens": row_tokens,
-        "packed_tokens": packed_tokens,
-        "sharing_ratio": row_tokens / packed_tokens if packs else None,
+        "row_tokens": data.tokens,
+        "packed_tokens": sum(sizes),
+        "sharing_ratio": data.tokens / sum(sizes) if sizes else None,
         "counts": dict(corpus.counts + oversized),
     }
-    kept = range(len(corpus.traces)) if keep_traces or not packs else packs[0].owners[:, 0].tolist()
-    names = [f"{trace.id} ({trace.origin})" for trace in corpus.traces]
-    return PackedCorpus(packs, summary, {at: corpus.traces[at] for at in kept}, names, _digest(corpus))
+    return PackedCorpus(packs, corpus.traces, sizes, masses, summary, data.digest, digest.hexdigest())
 
 
-def _digest(corpus: Corpus) -> str:
-    digest = hashlib.sha256()
-    for trace, weight in zip(corpus.traces, corpus.weights, strict=True):
-        digest.update(repr((trace.problem, trace.steps, trace.labels, weight)).encode())
-    return digest.hexdigest()
-
-
-def _classes(corpus: Corpus, row: EncodedTrace) -> list[str]:
-    labels = corpus.traces[row.trace].labels
-    return [CLASSES[class_of(label)] for step in row.steps.tolist() if (label := labels[step]) is not None]
+def _classes(labels: list[Label]) -> Counter[str]:
+    classes = Counter[str]()
+    for label, number in Counter(labels).items():
+        if label is not None:
+            classes[CLASSES[class_of(label)]] += number
+    return classes

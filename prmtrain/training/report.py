@@ -47,7 +47,7 @@ def list_names(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + more
 
 
-def example_table(traces: Mapping[int, Trace], scores: Mapping[tuple[int, int], float]) -> list[dict[str, Any]]:
+def example_table(traces: Sequence[Trace], scores: Mapping[tuple[int, int], float]) -> list[dict[str, Any]]:
     """A row for each labelled step of some traces, evenly spaced, so that the choice does not flatter the model."""
     scored = sorted({index for index, _ in scores})
     shown = set(scored[:: -(-len(scored) // _TABLE_TRACES)])
@@ -65,14 +65,14 @@ def example_table(traces: Mapping[int, Trace], scores: Mapping[tuple[int, int], 
     ]
 
 
-def describe_example(traces: Mapping[int, Trace], scores: Mapping[tuple[int, int], float]) -> str:
+def describe_example(traces: Sequence[Trace], scores: Mapping[tuple[int, int], float]) -> str:
     """One trace with its step scores. `scores` has those of the labelled steps, by trace and step."""
     # Chosen by its labels alone, so that the choice does not flatter the model.
     trace = traces[max(sorted({index for index, _ in scores}), key=lambda index: _interest(traces[index]))]
     # An unlabelled step may have been scored as part of another trace.
     by_path = {
         tuple(traces[index].steps[: step + 1]): score
-        for (index, step), score in scores.items()
+        for (index, step), score in sorted(scores.items())
         if traces[index].problem == trace.problem
     }
     lines = [f"  {textwrap.shorten(trace.problem, 200)}", "", "  step  score  label    text"]

@@ -18,7 +18,7 @@ from prmtrain.model.architecture import choose_layout
 from prmtrain.model.check import checked_forward, checked_sharded
 from prmtrain.model.forward import MarkerForward
 from prmtrain.model.load import ModelSource
-from prmtrain.training import backend, fingerprint, run_folder, tracking
+from prmtrain.training import backend, checkpoints, fingerprint, run_folder, tracking
 from prmtrain.training.arguments import RunArguments, training_arguments
 from prmtrain.training.dataset import prepare_data
 from prmtrain.training.fit import Hooks, build, fit
@@ -52,20 +52,23 @@ def train(recipe: Recipe) -> Result | None:
 
     # Faults in the data show before the weights are loaded, which can take minutes.
     layout = choose_layout(source.config, recipe.packing.layout, recipe.model.attn_implementation)
-    data = prepare_data(recipe, spec, source.tokenizer, layout)
+    fill = ranks.on_main(lambda: checkpoints.fills_packs(folder))
+    data = prepare_data(recipe, spec, source.tokenizer, layout, fill=fill)
     model, save_base = _load(source, spec, recipe, arguments)
     kernel = recipe.packing.kernel
     forward = MarkerForward(model, layout) if sharded else checked_forward(model, recipe.packing.layout, layout, kernel)
     if len(set(ranks.gather(forward.layout))) > 1:
         raise InputError("the start-up check passed on some devices and failed on others. Set packing.layout=rows.")
     if forward.layout != layout:
-        data = prepare_data(recipe, spec, source.tokenizer, forward.layout)
+        data = prepare_data(recipe, spec, source.tokenizer, forward.layout, fill=fill)
     summary = _report_data(data, recipe.train.packs_per_step)
     if arguments.ddp_find_unused_parameters is None:
         arguments.ddp_find_unused_parameters = forward.layout != "tree" or backend.may_skip_weights(model.config)
 
     parts: dict[str, Any] = {"spec": spec, "forward": forward, "train": data.train, "held_out": data.held_out}
     trainer = build(lambda: PRMTrainer(model, arguments, tokenizer=source.tokenizer, **parts))
+
+    trainer.seal[checkpoints.FILLED] = fill
 
     def on_begin() -> None:
         ranks.on_main(save_base)
@@ -129,10 +132,9 @@ def _report_data(data: Prepared, packs_per_step: int) -> dict[str, Any]:
 def _fingerprint(
     recipe: Recipe, spec: PRMSpec, data: Prepared, source: ModelSource, arguments: RunArguments
 ) -> fingerprint.Fingerprint:
-    arrays = ("input_ids", "subtree_end", "marker_index", "target_mass")
     adapts = recipe.lora.r is not None or source.adapter is not None
     fixed = {
-        fingerprint.PACKS: fingerprint.digest(getattr(p, name).tobytes() for p in data.train.packs for name in arrays),
+        fingerprint.PACKS: data.train.packs_digest,
         "the head or its loss": [spec.head, spec.loss, *spec.label_token_ids],
         "train.packs_per_step": recipe.train.packs_per_step,
         "the adapter": [recipe.lora.model_dump(), source.address[1], spec.base_in_4bit] if adapts else None,

@@ -144,7 +144,7 @@ def _prepare(
         "problems": len(problems_of(train)),
         "solutions": len(examples),
         "supervised_tokens": sum(len(example.solution) for example in examples),
-        "overlapping_problems": overlapping_problems(train, held),
+        "overlapping_problems": overlapping_problems(problems_of(train), problems_of(held)),
         "counts": dict(+counts),
     }
     return examples, held_examples, summary

@@ -51,7 +51,7 @@ class PRMTrainer(ResumableTrainer):
         held_out: PackedCorpus | None,
     ) -> None:
         super().__init__(
-            sizes=[len(pack.input_ids) for pack in train.packs],
+            sizes=train.sizes,
             model=model,
             args=args,
             train_dataset=train.packs,
@@ -59,7 +59,6 @@ class PRMTrainer(ResumableTrainer):
             processing_class=tokenizer,
         )
         self._spec, self.forward, self._train, self._held_out = spec, forward, train, held_out
-        self._masses = [_mass(pack) for pack in train.packs]
         self._eval_scores: Scores = {}
 
     def collate(self, items: list[int]) -> dict[str, Any]:
@@ -69,7 +68,7 @@ class PRMTrainer(ResumableTrainer):
         batch: Batch = inputs["batch"].to(self.args.device)
         loss = summed_loss(self.forward(model, batch), batch, self._spec)
         self.watch(loss, inputs["pass"])
-        mass = math.fsum(self._masses[item] for item in inputs["pass"].step)
+        mass = math.fsum(self._train.masses[item] for item in inputs["pass"].step)
         return loss * (ranks.count() / mass)  # the ranks average their gradients
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -90,8 +89,9 @@ class PRMTrainer(ResumableTrainer):
         if faulty := [pack for pack, loss in zip(self._held_out.packs, losses, strict=True) if not math.isfinite(loss)]:
             step = self.state.global_step
             raise InputError(f"eval_loss is not finite at step {step}{self._blame(faulty, self._held_out)}")
-        classes = np.array([class_of(self._held_out.traces[trace].labels[step]) for trace, step in pairs])  # type: ignore[arg-type]
-        loss = math.fsum(losses) / math.fsum(map(_mass, self._held_out.packs))
+        labels = [trace.labels for trace in self._held_out.traces]
+        classes = np.array([class_of(labels[trace][step]) for trace, step in pairs])  # type: ignore[arg-type]
+        loss = math.fsum(losses) / math.fsum(self._held_out.masses)
         metrics = {"loss": loss, **step_metrics(table, classes, self._spec.score_neutral_as)}
         self._eval_scores = self._scores(pairs, table)
         self.eval_metrics = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
@@ -116,7 +116,7 @@ class PRMTrainer(ResumableTrainer):
         losses = self._predict([single_trace(pack, trace) for pack, trace in rerun])[0] if rerun else []
         alone = [trace for (_, trace), loss in zip(rerun, losses, strict=True) if not math.isfinite(loss)]
         suspects = sorted(set(alone or (trace for _, trace in owners)))
-        names = list_names([corpus.names[trace] for trace in suspects])
+        names = list_names([f"{trace.id} ({trace.origin})" for trace in map(corpus.traces.__getitem__, suspects)])
         if 0 < len(alone) < len(rerun):
             return f", for {names}. The other traces of their packs are fine."
         return f", for {names}. Lower train.learning_rate."
@@ -141,7 +141,3 @@ class PRMTrainer(ResumableTrainer):
     def _inputs(self, packs: Sequence[Pack], items: list[int]) -> dict[str, Any]:
         batch = make_batch(packs[items[0]] if items else filler_pack(packs[0]), self.forward.layout)
         return {"input_ids": batch.input_ids, "batch": batch}  # Trainer counts tokens and FLOPs from input_ids
-
-
-def _mass(pack: Pack) -> float:
-    return float(pack.target_mass.sum(dtype=np.float64))
