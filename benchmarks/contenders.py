@@ -4,11 +4,12 @@ The embedding is frozen: it is a fifth of the real model's weights but most of t
 The time is that of the loop alone: not of importing, loading, tokenising for training, or saving.
 """
 
+import gc
 import random
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -16,13 +17,14 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, AutoTokenizer, Trainer
 
-from benchmarks.workloads import MAX_LENGTH
+from benchmarks.workloads import MAX_LENGTH, save_rows
 from prmtrain import PRM, Trace, read_traces
 from prmtrain.config.load import load_recipe
 from prmtrain.encoding.encoder import Encoder
 from prmtrain.encoding.templates import OUR_INSTRUCTION, fover_opening
+from prmtrain.model.hardware import reuse_freed_memory
 from prmtrain.model.load import ModelSource
 from prmtrain.packing.forest import build_pack
 from prmtrain.training.resolve import model_source, resolve
@@ -58,11 +60,15 @@ class Epoch:
 
 
 def tree(job: Job) -> Epoch:
-    load = ModelSource.model
-    with patch.object(ModelSource, "model", lambda *given, **named: _frozen(load(*given, **named))):
+    """The whole of `prmtrain train`, timed by the same clock of `Trainer` as TRL is."""
+    load, loop, outputs = ModelSource.model, Trainer.train, []
+    with (
+        patch.object(ModelSource, "model", lambda *given, **named: _frozen(load(*given, **named))),
+        patch.object(Trainer, "train", lambda *given, **named: outputs.append(loop(*given, **named))),
+    ):
         result = train(job.recipe())
     assert result is not None
-    return Epoch(result.metrics["train_runtime"], result.metrics["packed_tokens"])
+    return Epoch(outputs[0].metrics["train_runtime"], result.metrics["packed_tokens"])
 
 
 def rows(job: Job) -> Epoch:
@@ -106,7 +112,7 @@ def sft(job: Job) -> Epoch:
         return {"prompt": [{"role": role, "content": text} for role, text in turns], "completion": [verdict]}
 
     table = Dataset.from_list([conversation(trace) for trace in read_traces(job.rows)])
-    config = SFTConfig(**_settings(job), activation_checkpointing=False)
+    config = SFTConfig(**_settings(job))
     return _trainer_epoch(job, SFTTrainer, config, _frozen(AutoModelForCausalLM.from_pretrained(job.model)), table)
 
 
@@ -135,6 +141,15 @@ CONTENDERS: dict[str, tuple[str, Callable[[Job], Epoch]]] = {
     "score_sorted": ("sorted batches", score_sorted),
     "score_in_order": ("batches in file order", score_in_order),
 }
+
+
+def warmed(name: str, job: Job) -> Epoch:
+    """A batch's worth of rows comes first, so that a short epoch is not mostly the process's first page faults."""
+    job.folder.mkdir()
+    few = save_rows(read_traces(job.rows)[:BATCH], job.folder / "few.jsonl")
+    CONTENDERS[name][1](replace(job, rows=few, folder=job.folder / "first"))
+    gc.collect()
+    return CONTENDERS[name][1](job)
 
 
 def _timed(work: Callable[[], object]) -> float:
@@ -181,7 +196,8 @@ def _sorted_batches(table: list[_Row], max_tokens: int) -> Iterator[list[_Row]]:
 
 
 def _bare_loop(job: Job, groups: list[list[_Row]]) -> Epoch:
-    """It takes a step about as often, in tokens, as the tree does."""
+    """It takes a step about as often, in tokens, as the tree does, and has the same allocator."""
+    reuse_freed_memory(torch.device("cpu"))
     model = _classifier(job).train()
     optimiser = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     batches = [
@@ -208,7 +224,13 @@ def _padded(parts: Iterable[Tensor], value: int) -> Tensor:
 
 def _settings(job: Job) -> dict[str, Any]:
     quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
-    same = {"use_cpu": True, "bf16": False, "optim": "adamw_torch_fused", "gradient_checkpointing": False}
+    same = {
+        "use_cpu": True,
+        "bf16": False,
+        "optim": "adamw_torch_fused",
+        "gradient_checkpointing": False,
+        "activation_checkpointing": False,
+    }
     size = {"per_device_train_batch_size": BATCH, "max_length": MAX_LENGTH, "num_train_epochs": 1}
     return {"output_dir": str(job.folder), **quiet, **same, **size}
 
@@ -216,7 +238,7 @@ def _settings(job: Job) -> dict[str, Any]:
 def _trainer_epoch(job: Job, kind: Any, config: Any, model: Any, table: Any) -> Epoch:
     tokenizer, tokens = AutoTokenizer.from_pretrained(job.model), []
     trainer = kind(model=model, args=config, train_dataset=table, processing_class=tokenizer)
-    assert not model.is_gradient_checkpointing and not trainer.args.gradient_checkpointing
+    assert not trainer.args.activation_checkpointing and not trainer.args.gradient_checkpointing
     model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
     return Epoch(trainer.train().metrics["train_runtime"], sum(tokens))
 

@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 from statistics import median
 
-from benchmarks.contenders import CONTENDERS, Epoch, Job
+from benchmarks.contenders import CONTENDERS, Epoch, Job, warmed
 from benchmarks.measure import apart, print_table, spread
 from benchmarks.workloads import WORKLOADS, Workload, save_model, save_rows
 from prmtrain.training.run import train
@@ -36,7 +36,7 @@ def _race(workload: Workload, job: Job, repeats: int, patience: float) -> dict[s
     for _ in range(repeats):
         for name, own in runs.items():
             if sum(epoch.seconds for epoch, _ in own) < patience:
-                own.append(apart(CONTENDERS[name][1], job))
+                own.append(apart(warmed, name, job))
                 print(f"{workload.title}, {name}: {own[-1]}", file=sys.stderr)
                 shutil.rmtree(job.folder, ignore_errors=True)
     return runs

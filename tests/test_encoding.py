@@ -28,7 +28,9 @@ def tokenizer_of(name):
 
 
 def spec_for(tokenizer, *overrides):
-    source = SimpleNamespace(name="tiny", spec=None, tokenizer=tokenizer, config=tiny.config("llama", len(tokenizer)))
+    source = SimpleNamespace(
+        name="tiny", spec=None, adapter=None, tokenizer=tokenizer, config=tiny.config("llama", len(tokenizer))
+    )
     return resolve(load_recipe(None, overrides), source)[1]
 
 
@@ -37,8 +39,8 @@ def encoder_for(tokenizer, *overrides):
     return Encoder(tokenizer, spec_for(tokenizer, *overrides))
 
 
-def encode(tokenizer, trace, *overrides):
-    return next(encoder_for(tokenizer, *overrides).encode([trace]))
+def encode(tokenizer, trace, *overrides, labelled_only=False):
+    return next(encoder_for(tokenizer, *overrides).encode([trace], labelled_only=labelled_only))
 
 
 def with_chat_template(template):
@@ -73,11 +75,17 @@ def test_labels_never_reach_the_ids(template):
     flipped = Trace(TRACE.problem, TRACE.steps, [False, None])
     first, second = (encode(tokenizer_of("merging"), trace, f"prm.template={template}") for trace in (TRACE, flipped))
     assert first.input_ids.tolist() == second.input_ids.tolist()
-    assert (first.target_mass.tolist(), second.target_mass.tolist()) == ([[0, 1], [1, 0]], [[1, 0], [0, 0]])
+    first, second = (encode(tokenizer_of("merging"), trace, labelled_only=True) for trace in (TRACE, flipped))
+    assert (first.target_mass.tolist(), second.target_mass.tolist()) == ([[0, 1], [1, 0]], [[1, 0]])
 
 
 def test_soft_and_neutral_targets():
-    row = encode(tokenizer_of("bytes"), Trace("p", ["a", "b", "c"], [0.75, "neutral", 1]), "data.neutral=class")
+    row = encode(
+        tokenizer_of("bytes"),
+        Trace("p", ["a", "b", "c"], [0.75, "neutral", 1]),
+        "data.neutral=class",
+        labelled_only=True,
+    )
     assert row.target_mass.tolist() == [[0.25, 0.75, 0], [0, 0, 1], [0, 1, 0]]
 
 
@@ -205,7 +213,9 @@ def test_a_marker_that_the_tokenizer_does_not_know_gets_a_warning(caplog):
 
 def test_a_marker_that_the_model_has_no_embedding_for_is_refused():
     tokenizer = demo_tokenizer()
-    source = SimpleNamespace(name="tiny", spec=None, tokenizer=tokenizer, config=tiny.config("llama", len(tokenizer)))
+    source = SimpleNamespace(
+        name="tiny", spec=None, adapter=None, tokenizer=tokenizer, config=tiny.config("llama", len(tokenizer))
+    )
     tokenizer.add_tokens(["<extra_0>"], special_tokens=True)
     with pytest.raises(InputError, match="but not to its model"):
         resolve(load_recipe(None, ["prm.template=qwen"]), source)

@@ -161,7 +161,7 @@ def test_files_that_are_not_a_runs_are_not_overwritten(train, tmp_path, name):
     assert (tmp_path / "run" / name).read_text() == "mine"
 
 
-@pytest.mark.parametrize("override", ["train.optim=adamw_apex_fused", "train.lr_scheduler_type=cosine_with_min_lr"])
+@pytest.mark.parametrize("override", ["train.optim=grokadamw", "train.lr_scheduler_type=cosine_with_min_lr"])
 def test_an_optimiser_or_schedule_that_cannot_be_built(train, override):
     run = train(override)
     assert run.code == 2
@@ -188,7 +188,7 @@ def test_a_token_classifier_as_the_base_says_what_becomes_of_its_head(train, bas
         (["prm.label_tokens.correct=yes"], "needs prm.head=label_token"),
         (["prm.template=fover", "prm.marker=x"], "does not apply"),
         (["data.outcome_only=true", "data.balance_last_step=true"], "set one"),
-        (["train.metric_for_best_model=auroc"], "step_auroc"),
+        (["train.metric_for_best_model=auroc", "data.eval_fraction=0.5"], "step_auroc"),
         (["data.train=null"], "data.train is required"),
         (["model.name_or_path=null"], "model.name_or_path is required"),
         (["model.name_or_path=./missing"], "neither a model folder nor a Hub id"),

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.trainer_utils import unwrap_peft_model
 
 from prmtrain.model.architecture import head_shape, layer_windows, windows_by_layer
@@ -53,3 +54,10 @@ class MarkerForward:
             return {}
         columns = torch.arange(batch.input_ids.shape[1], device=batch.input_ids.device)
         return {"attention_mask": (columns < batch.lengths[:, None]).long()}
+
+
+def compile_layers(model: nn.Module, backend: Any = "inductor", mode: str | None = None) -> None:
+    """The layers share one compiled form, for packs of any length. Our attention stays outside it."""
+    for layer in model.modules():
+        if isinstance(layer, GradientCheckpointingLayer):
+            layer.forward = torch.compile(layer.forward, dynamic=True, backend=backend, mode=mode)

@@ -77,9 +77,9 @@ class Runs:
 
 def _gather(states: Tensor, tokens: Tensor | None) -> Tensor:
     """[1, heads, T, size] to [tokens, heads, size]."""
-    rows = states[0].transpose(0, 1)
+    rows = states[0].transpose(0, 1).contiguous()
     if tokens is None:
-        return rows.contiguous()
+        return rows
     if rows.is_cpu:
         return rows.index_select(0, tokens)
     # An embedding sums a repeated row's gradients in fp32 and in a fixed order; index_select does neither on a GPU.

@@ -25,6 +25,7 @@ from prmtrain.training.checkpoints import Checkpoint
 from prmtrain.training.loader import Pass, StepLoader
 
 _DRAFT = ".saving"
+_MOST_UNCHECKED_STEPS = 20
 
 
 class Stopped(Exception):
@@ -47,7 +48,7 @@ class ResumableTrainer(Trainer):
         self.has_started = False
         self.eval_metrics: dict[str, float | None] = {}  # of the latest evaluation
         self._sizes = sizes
-        self._losses: list[tuple[Tensor, list[int]]] = []
+        self._losses: list[tuple[Tensor, int, list[int]]] = []  # not yet checked; each with its step and items
         self._since_log = {"tokens": 0.0, "seconds": 0.0}
         self._step_began = 0.0
         self._steps, self._began = 0, time.perf_counter()
@@ -114,24 +115,40 @@ class ResumableTrainer(Trainer):
         return samples, count
 
     def watch(self, loss: Tensor, own: Pass) -> None:
-        self._losses.append((loss.detach(), own.items))
+        self._losses.append((loss.detach(), self.state.global_step + 1, own.items))
         if self.is_deepspeed_enabled and self.accelerator.sync_gradients:  # it updates the weights inside `backward`
             self.check_losses()
+
+    def guard_update(self) -> None:
+        """Keep a loss that is not finite from the weights, if possible without waiting for the device.
+
+        A fused optimiser skips its step while `found_inf` is set, so the losses can be looked at some steps later.
+        """
+        optimiser: Any = getattr(self.optimizer, "optimizer", None)
+        whole = backend.strategy(self.args) in ("single", "ddp") and not self.args.fp16  # fp16 sets the flag itself
+        if not (whole and getattr(optimiser, "_step_supports_amp_scaling", False)):
+            self.check_losses()
+            return
+        faulty = torch.stack([loss for loss, _, _ in self._losses]).isfinite().all().logical_not().float()
+        if ranks.count() > 1:
+            torch.distributed.all_reduce(faulty, torch.distributed.ReduceOp.MAX)
+        optimiser.found_inf = faulty
 
     def check_losses(self) -> None:
         losses, self._losses = self._losses, []
         if not losses:
             return
-        finite = torch.stack([loss for loss, _ in losses]).isfinite().tolist()
-        faulty = ranks.gather([items for (_, items), fine in zip(losses, finite, strict=True) if not fine])
-        if any(faulty):
-            items = sorted(item for passes in faulty for items in passes for item in items)
-            step = self.state.global_step + 1
-            raise InputError(f"the loss is not finite at step {step}{self.blame(items)} {self._what_is_left()}")
+        finite = torch.stack([loss for loss, _, _ in losses]).isfinite().tolist()
+        own = [(step, items) for (_, step, items), fine in zip(losses, finite, strict=True) if not fine]
+        if faulty := [each for share in ranks.gather(own) for each in share]:
+            first = min(step for step, _ in faulty)
+            items = sorted(item for step, items in faulty if step == first for item in items)
+            raise InputError(f"the loss is not finite at step {first}{self.blame(items)} {self._what_is_left()}")
 
     def check_weights(self) -> None:
         """A gradient can overflow where the loss did not."""
         assert self.model is not None
+        self.check_losses()
         if not all(ranks.gather(all(part.isfinite().all() for part in backend.local_weights(self.model)))):
             raise InputError(
                 f"the weights are not finite after step {self.state.global_step}. Lower train.learning_rate. "
@@ -237,16 +254,19 @@ class _WatchSteps(TrainerCallback):
         self._save_is_due = False
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._trainer.check_losses()
+        self._trainer.guard_update()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._trainer.count_step()
         # Trainer gathers the loss over ranks only when it logs; a remainder would be this rank's share alone.
         control.should_log |= control.should_training_stop or control.should_evaluate
+        if control.should_log or state.global_step % _MOST_UNCHECKED_STEPS == 0:
+            self._trainer.check_losses()
+        self._trainer.count_step()
         if args.eval_strategy == "epoch" and (control.should_training_stop or float(state.epoch or 0).is_integer()):
             # A checkpoint must hold its step's evaluation, which comes only at the epoch's end.
             self._save_is_due, control.should_save = control.should_save, False
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._trainer.check_losses()
         control.should_log |= control.should_evaluate
         control.should_save, self._save_is_due = control.should_save or self._save_is_due, False

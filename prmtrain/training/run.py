@@ -16,7 +16,8 @@ from prmtrain.errors import InputError
 from prmtrain.model import demo, lora
 from prmtrain.model.architecture import choose_layout
 from prmtrain.model.check import checked_forward, checked_sharded
-from prmtrain.model.forward import MarkerForward
+from prmtrain.model.forward import MarkerForward, compile_layers
+from prmtrain.model.hardware import reuse_freed_memory
 from prmtrain.model.load import ModelSource
 from prmtrain.training import backend, checkpoints, fingerprint, run_folder, tracking
 from prmtrain.training.arguments import RunArguments, training_arguments
@@ -55,6 +56,7 @@ def train(recipe: Recipe) -> Result | None:
     fill = ranks.on_main(lambda: checkpoints.fills_packs(folder))
     data = prepare_data(recipe, spec, source.tokenizer, layout, fill=fill)
     model, save_base = _load(source, spec, recipe, arguments)
+    reuse_freed_memory(arguments.device)
     kernel = recipe.packing.kernel
     forward = MarkerForward(model, layout) if sharded else checked_forward(model, recipe.packing.layout, layout, kernel)
     if len(set(ranks.gather(forward.layout))) > 1:
@@ -64,6 +66,10 @@ def train(recipe: Recipe) -> Result | None:
     summary = _report_data(data, recipe.train.packs_per_step)
     if arguments.ddp_find_unused_parameters is None:
         arguments.ddp_find_unused_parameters = forward.layout != "tree" or backend.may_skip_weights(model.config)
+
+    if arguments.torch_compile and forward.kernel != "dense" and arguments.deepspeed_plugin is None:
+        compile_layers(model, arguments.torch_compile_backend, arguments.torch_compile_mode)
+        arguments.torch_compile, arguments.torch_compile_backend = False, None  # Trainer would compile it whole
 
     parts: dict[str, Any] = {"spec": spec, "forward": forward, "train": data.train, "held_out": data.held_out}
     trainer = build(lambda: PRMTrainer(model, arguments, tokenizer=source.tokenizer, **parts))
