@@ -96,7 +96,7 @@ def trl(job: Job) -> Epoch:
         {"prompt": t.problem, "completions": t.steps, "labels": [_IGNORED if x is None else int(x) for x in t.labels]}
         for t in read_traces(job.rows)
     ]
-    return _trainer_epoch(job, PRMTrainer, PRMConfig(**_settings(job)), _classifier(job), Dataset.from_list(table))
+    return _trainer_epoch(job, PRMTrainer, PRMConfig(**_settings(job)), classifier(job), Dataset.from_list(table))
 
 
 def sft(job: Job) -> Epoch:
@@ -166,7 +166,7 @@ def encoded_rows(job: Job, *, labelled: bool = True) -> list[EncodedTrace]:
     )
 
 
-def _classifier(job: Job) -> Any:
+def classifier(job: Job) -> Any:
     model = AutoModelForTokenClassification.from_pretrained(job.model, num_labels=2)
     model.config.use_cache, model.dropout.p = False, 0.0
     return _frozen(model)
@@ -198,7 +198,7 @@ def _sorted_batches(table: list[_Row], max_tokens: int) -> Iterator[list[_Row]]:
 def _bare_loop(job: Job, groups: list[list[_Row]]) -> Epoch:
     """It takes a step about as often, in tokens, as the tree does, and has the same allocator."""
     reuse_freed_memory(torch.device("cpu"))
-    model = _classifier(job).train()
+    model = classifier(job).train()
     optimiser = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     batches = [
         (_padded((ids for ids, _ in group), 0), _padded((labels for _, labels in group), _IGNORED))
@@ -245,7 +245,7 @@ def _trainer_epoch(job: Job, kind: Any, config: Any, model: Any, table: Any) -> 
 
 def _padded_scoring(job: Job, encoded: list[EncodedTrace]) -> Epoch:
     """Padding is on the right, so a causal model needs no mask and keeps its fastest kernel."""
-    model, groups = _classifier(job).eval(), [encoded[at : at + BATCH] for at in range(0, len(encoded), BATCH)]
+    model, groups = classifier(job).eval(), [encoded[at : at + BATCH] for at in range(0, len(encoded), BATCH)]
     batches = [_padded((torch.from_numpy(row.input_ids).long() for row in group), 0) for group in groups]
 
     @torch.inference_mode()

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from prmtrain.config.recipe import DataSection
+from prmtrain.data.formats.samples import require_steps
 from prmtrain.data.read import describe_counts, read_source
 from prmtrain.data.sources import Listing
 from prmtrain.errors import InputError
@@ -87,8 +88,7 @@ def _read(job: Job, name: str) -> tuple[Iterator[Trace], Counter[str]]:
 def _read_for_scoring(job: Job, name: str) -> tuple[list[Trace], Counter[str]]:
     stream, counts = _read(job, name)
     traces = list(stream)
-    if stepless := sum(trace.steps == ("",) and "is_correct" in trace.extra for trace in traces):
-        raise InputError(f"{name} has {stepless:,} samples without steps, which no model can score.")
+    require_steps(traces, name)
     return traces, counts
 
 

@@ -1,6 +1,7 @@
 """Packed training gives the loss and gradient of row-by-row training."""
 
 import functools
+from unittest.mock import patch
 
 import oracle
 import pytest
@@ -13,7 +14,7 @@ from transformers import TrainerCallback
 from prmtrain.config.load import load_recipe
 from prmtrain.config.recipe import TrainSection
 from prmtrain.model import forward as forward_module
-from prmtrain.model import mask
+from prmtrain.model import kernels, mask
 from prmtrain.model.batch import make_batch
 from prmtrain.model.check import checked_forward
 from prmtrain.model.forward import MarkerForward
@@ -61,14 +62,14 @@ def load(folder, head, kernel=None):
 
 def packs_of(rows, spec, layout, max_tokens):
     traces = encoded(rows, len(spec.classes))
-    return make_packs(traces, [ids[0] for ids, _ in rows], layout=layout, max_tokens=max_tokens)
+    return [*make_packs(traces, [ids[0] for ids, _ in rows], layout=layout, max_tokens=max_tokens)]
 
 
-def errors(model, spec, rows, layout="tree", max_tokens=1000):
+def errors(model, spec, rows, layout="tree", max_tokens=1000, kernel="dense"):
     """The relative errors of the packed loss and gradient. Training mode shows any dropout that is left on."""
     model.train()
     expected = oracle.mean_loss(model, rows, spec)
-    forward = MarkerForward(model, layout)
+    forward = MarkerForward(model, layout, kernel)
     batches = [make_batch(pack, layout) for pack in packs_of(rows, spec, layout, max_tokens)]
     loss = sum(summed_loss(forward(model, batch), batch, spec) for batch in batches)
     loss = loss / sum(batch.target_mass.sum() for batch in batches)
@@ -78,10 +79,12 @@ def errors(model, spec, rows, layout="tree", max_tokens=1000):
 
 @pytest.mark.parametrize(("family", "head"), CASES)
 @settings(max_examples=12)
-@given(data=st.data(), max_tokens=st.sampled_from([1000, 20, 10]))
-def test_trees_match_rows(base_model, family, head, data, max_tokens):
+@given(data=st.data(), max_tokens=st.sampled_from([1000, 20, 10]), tile=st.sampled_from([3, 7, 99, None]))
+def test_trees_match_rows(base_model, family, head, data, max_tokens, tile):
     model, spec, _ = load(base_model(family), head)
-    loss, gradient = errors(model, spec, data.draw(forests(len(spec.classes))), "tree", max_tokens)
+    with patch.object(kernels, "CPU_TILE", tile):
+        rows = data.draw(forests(len(spec.classes)))
+        loss, gradient = errors(model, spec, rows, "tree", max_tokens, "tiles" if tile else "dense")
     print(f"relative error: loss {loss:.1e} gradient {gradient:.1e}")
     assert max(loss, gradient) < TOLERANCE
 
@@ -155,7 +158,9 @@ def test_trainer_gradient_does_not_depend_on_accumulation(base_model, tmp_path, 
     model, spec, tokenizer = load(base_model("mistral"), head)
     expected = oracle.mean_loss(model, FOREST, spec)
     gradient = oracle.gradient(model, expected)
-    corpus = PackedCorpus(packs_of(FOREST, spec, "tree", max_tokens), {"sharing_ratio": 1}, {}, [], "")
+    own = packs_of(FOREST, spec, "tree", max_tokens)
+    sizes, masses = [len(pack.input_ids) for pack in own], [float(pack.target_mass.sum()) for pack in own]
+    corpus = PackedCorpus(own, [], sizes, masses, {"sharing_ratio": 1}, "", "")
     assert len(corpus.packs) == packs
 
     section = TrainSection(

@@ -6,6 +6,8 @@ import runs
 import torch
 from runs import ONE_SGD_STEP, metrics, scores, weights
 
+from benchmarks import gpu
+
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 HEADS = ["scalar", "classifier", "label_token"]
 
@@ -48,6 +50,11 @@ def test_qlora_learns_and_reloads(train, rows_file, bf16, head):
     assert run.metrics["eval_loss"] < 0.8 * start.metrics["eval_loss"]
     assert again.metrics["eval_loss"] == pytest.approx(run.metrics["eval_loss"], rel=1e-3)
     assert scores(run.folder) == pytest.approx(scores(run.folder, device="cpu"), abs=0.1)
+
+
+def test_the_kernels_are_exact_and_no_step_waits_or_recompiles(bf16):
+    assert gpu.passing_kernels(gpu.random_model("tiny", torch.device("cuda")))[0] == "flash"
+    assert gpu.main(["--max-tokens", "2048", "--steps", "2"]) == 0
 
 
 @pytest.mark.parametrize("config", ["ddp", "zero1", "zero2", "zero3", "zero3_offload", "fsdp2"])

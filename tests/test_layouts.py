@@ -7,7 +7,7 @@ import transformers as hf
 from test_equivalence import sees_siblings
 
 from prmtrain import InputError
-from prmtrain.model import architecture, check, forward
+from prmtrain.model import architecture, check, forward, kernels
 from prmtrain.model.architecture import layer_windows, length_limit
 from prmtrain.model.check import checked_forward, layout_fault
 
@@ -18,10 +18,15 @@ def random_model(family, dtype=torch.float32, **changes):
     return auto.from_config(tiny.config(family, 50, **changes), dtype=dtype).eval()
 
 
+def fault_of(model):
+    return layout_fault(model, forward.MarkerForward(model, "tree"), model, model.device)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gemma3", "gpt2"])
 def test_attention_models_take_trees(family, dtype):
-    assert checked_forward(random_model(family, dtype), None).layout == "tree"
+    chosen = checked_forward(random_model(family, dtype), None)
+    assert (chosen.layout, chosen.kernel) == ("tree", "tiles")
 
 
 @pytest.mark.parametrize(
@@ -46,6 +51,7 @@ def test_other_models_run_in_rows_and_say_so(caplog, family, layout, reason):
 def test_the_check_catches_a_wrong_mask(monkeypatch, caplog, dtype):
     model = random_model("llama", dtype)
     monkeypatch.setattr(forward, "tree_masks", sees_siblings)
+    monkeypatch.setattr(kernels, "span_mask", lambda *_: None)
     with pytest.raises(InputError, match="failed the start-up check"):
         checked_forward(model, "tree")
     assert checked_forward(model, None).layout == "rows"
@@ -55,7 +61,7 @@ def test_the_check_catches_a_wrong_mask(monkeypatch, caplog, dtype):
 def test_the_check_catches_a_leak_between_siblings_on_its_own(monkeypatch):
     monkeypatch.setattr(forward, "tree_masks", sees_siblings)
     monkeypatch.setattr(check, "_FULL_PRECISION", (float("inf"), check._FULL_PRECISION[1]))
-    assert "changing one branch moved" in layout_fault(random_model("llama"), "tree")
+    assert "changing one branch moved" in fault_of(random_model("llama"))
 
 
 def test_the_check_catches_layers_that_the_configuration_does_not_show():
@@ -64,7 +70,7 @@ def test_the_check_catches_layers_that_the_configuration_does_not_show():
 
     model = random_model("llama")
     model.get_input_embeddings().register_forward_hook(convolve)
-    assert "differ" in layout_fault(model, "tree")
+    assert "differ" in fault_of(model)
     assert checked_forward(model, None).layout == "rows"
 
 

@@ -28,10 +28,15 @@ def test_layout_of_a_small_forest():
     assert sorted(pack.owners.tolist()) == [[0, 0, 3], [1, 0, 0], [2, 0, 1], [3, 0, 1], [3, 1, 2]]
 
 
-@given(rows=forests(), layout=st.sampled_from(["tree", "rows", "prefixes"]), max_tokens=st.integers(1, 60))
-def test_every_label_is_packed_once_and_sees_only_its_own_history(rows, layout, max_tokens):
+@given(
+    rows=forests(),
+    layout=st.sampled_from(["tree", "rows", "prefixes"]),
+    max_tokens=st.integers(1, 60),
+    fill=st.booleans(),
+)
+def test_every_label_is_packed_once_and_sees_only_its_own_history(rows, layout, max_tokens, fill):
     traces = encoded(rows)
-    packs = make_packs(traces, [ids[0] for ids, _ in rows], layout=layout, max_tokens=max_tokens)
+    packs = [*make_packs(traces, [ids[0] for ids, _ in rows], layout=layout, max_tokens=max_tokens, fill=fill)]
     seen = Counter()
     for pack in packs:
         assert len(pack.input_ids) <= max(max_tokens, pack.position_ids.max() + 1)
@@ -57,6 +62,17 @@ def test_a_bushy_tree_larger_than_a_pack_is_split():
     rows = [row(1, 2, 3, leaf) for leaf in range(10, 20)]
     packs = make_packs(encoded(rows), ["p"] * 10, layout="tree", max_tokens=8)
     assert [len(pack.input_ids) for pack in packs] == [8, 8]
+
+
+def test_filling_makes_fewer_and_fuller_packs_of_the_same_labels():
+    rng = np.random.default_rng(0)
+    problems = np.repeat(np.arange(300), 10).tolist()
+    rows = encoded([row(*[problem] * 7, *rng.integers(99, size=rng.integers(10, 90))) for problem in problems])
+    loose, full = ([*make_packs(rows, problems, layout="tree", max_tokens=200, fill=fill)] for fill in (False, True))
+    sizes = [[len(pack.input_ids) for pack in packs] for packs in (loose, full)]
+    assert len(full) < len(loose) and np.mean(sizes[0]) < 0.93 * 200 < 0.97 * 200 < np.mean(sizes[1])
+    assert max(sizes[1]) <= 200
+    assert sorted(np.concatenate([pack.owners[:, 0] for pack in full])) == list(range(3000))
 
 
 def test_a_common_opening_is_paid_for_once_per_pack():

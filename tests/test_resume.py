@@ -78,6 +78,7 @@ def test_a_checkpoint_and_a_model_of_the_first_release_still_open(cli, tmp_path,
     assert torch.allclose(weights(copy), weights(run), atol=1e-4)
     assert not torch.allclose(weights(copy), weights(run / "checkpoint-5"), atol=1e-3)
     assert scores(copy) == pytest.approx(scores(run), abs=1e-4)
+    assert (checkpoints.fills_packs(copy), checkpoints.fills_packs(tmp_path / "new")) == (False, True)
 
 
 @pytest.mark.parametrize(
@@ -299,6 +300,18 @@ def test_an_infinite_loss_names_its_trace_among_those_of_the_pack(train, base_mo
     assert run.code == 2
     assert f"loss is not finite at step 1, for odd ({path}, line 13). The other traces" in run.err
     assert not list(run.folder.rglob("*.safetensors"))
+
+
+def test_a_loss_that_is_checked_steps_later_has_not_reached_the_weights(train, base_model, tmp_path):
+    odd = {"id": "odd", "problem": "Another " * 4, "steps": ["~"], "labels": [True]}
+    path = tiny.write_jsonl(tmp_path / "odd.jsonl", [*tiny.branching_rows(), odd])
+    given = [f"model.name_or_path={tiny.poison(base_model('llama'), tmp_path / 'poisoned', '~')}", f"data.train={path}"]
+    given += ["packing.max_tokens=50", "train.packs_per_step=1", "train.max_steps=15", "train.logging_strategy=no"]
+    late, at_once = (
+        train(*given, f"train.optim={name}", name=name).err for name in ("adamw_torch_fused", "adamw_torch")
+    )
+    assert f"for odd ({path}, line 13)." in late
+    assert late.partition("not finite")[2] == at_once.partition("not finite")[2]
 
 
 def test_a_diverged_run_keeps_its_last_good_checkpoint(train):

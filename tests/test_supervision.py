@@ -9,9 +9,10 @@ from tiny import write_jsonl
 
 from prmtrain import InputError
 from prmtrain.config.load import load_recipe
+from prmtrain.data.split import problems_of
 from prmtrain.encoding.encoder import Encoder
-from prmtrain.training.corpus import overlapping_problems, read_corpora
-from prmtrain.training.prepare import supervised_rows
+from prmtrain.training.corpus import read_corpora
+from prmtrain.training.prepare import supervise
 from prmtrain.training.resolve import model_source, resolve
 
 
@@ -28,7 +29,7 @@ def prepare(tmp_path):
         source = model_source(recipe.model)
         recipe, spec = resolve(recipe, source)
         corpus, held_out = read_corpora(recipe.data)
-        encoded = supervised_rows(corpus, Encoder(source.tokenizer, spec), recipe)
+        encoded = supervise(corpus, Encoder(source.tokenizer, spec), recipe).rows
         targets = [dict(zip(row.steps.tolist(), row.target_mass.tolist(), strict=True)) for row in encoded]
         return targets, corpus, held_out
 
@@ -112,8 +113,8 @@ def test_last_step_balanced(prepare):
     assert all(len(steps) == 1 for steps in targets)
     assert len({(t.problem, t.steps) for t in corpus.traces}) == 14
     assert corpus.counts["correct_prefixes_dropped_for_balance"] == 48 - 14
-    assert prepare(UNBALANCED, *BALANCE)[1].traces == corpus.traces
-    assert prepare(UNBALANCED, *BALANCE, "data.seed=1")[1].traces != corpus.traces
+    assert prepare(UNBALANCED, *BALANCE)[1].traces[:] == corpus.traces[:]
+    assert prepare(UNBALANCED, *BALANCE, "data.seed=1")[1].traces[:] != corpus.traces[:]
 
 
 def test_balanced_prefixes_keep_their_true_labels_unless_masked(prepare):
@@ -166,17 +167,14 @@ def test_a_source_without_labels_is_named(prepare, tmp_path, caplog):
 
 
 def test_nothing_is_held_out_unless_asked(prepare):
-    assert prepare(UNBALANCED)[2].traces == []
+    assert len(prepare(UNBALANCED)[2].traces) == 0
 
 
 def test_the_split_is_by_problem_and_ignores_row_order(prepare):
     rows = [trace(True, problem=f"P{n}{space}") for n in range(10) for space in ("", " ", "\n")]
     _, corpus, held_out = prepare(rows, "data.eval_fraction=0.2")
-    assert (len(corpus.traces), len(held_out.traces), overlapping_problems(corpus.traces, held_out.traces)) == (
-        24,
-        6,
-        0,
-    )
+    assert (len(corpus.traces), len(held_out.traces)) == (24, 6)
+    assert problems_of(corpus.traces).isdisjoint(problems_of(held_out.traces))
     again = prepare(rows[::-1], "data.eval_fraction=0.2")[2]
     assert {t.problem for t in again.traces} == {t.problem for t in held_out.traces}
 

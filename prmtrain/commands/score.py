@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 
 from prmtrain.commands.inputs import add_input_arguments, input_settings
 from prmtrain.commands.models import SCORING_KEYS, add_model_arguments, load_prm, model_sources
-from prmtrain.data.formats.samples import NO_STEPS
+from prmtrain.data.formats.samples import require_steps
 from prmtrain.data.read import describe_counts, read_source
 from prmtrain.data.sources import list_source
 from prmtrain.errors import InputError
@@ -35,8 +35,7 @@ def run(arguments: Namespace) -> None:
     counts: Counter[str] = Counter()
     listing = list_source(data.train[0])
     traces = list(read_source(listing, counts, on_invalid=data.on_invalid, options=data.prm800k))
-    if counts[NO_STEPS]:
-        raise InputError(f"{arguments.input} has {counts[NO_STEPS]:,} samples without steps, which no model can score.")
+    require_steps(traces, listing.source.path)
     output = arguments.output if os.environ.get("RANK", "0") == "0" else os.devnull
     with (
         open_output(output) as stream,

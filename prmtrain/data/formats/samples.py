@@ -1,12 +1,17 @@
 """Sampled solutions for best-of-N. They have outcomes or gold answers, often scores, and no step labels."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from prmtrain.data.formats.base import Reader, answer_text, get
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief
 from prmtrain.types import Trace
+
+
+def require_steps(traces: Iterable[Trace], name: str) -> None:
+    if stepless := sum(trace.steps == ("",) and "is_correct" in trace.extra for trace in traces):
+        raise InputError(f"{name} has {stepless:,} samples without steps, which no model can score.")
 
 
 class PRM800KScoredReader(Reader):
