@@ -67,7 +67,7 @@ def train(recipe: Recipe) -> Result | None:
     if arguments.ddp_find_unused_parameters is None:
         arguments.ddp_find_unused_parameters = forward.layout != "tree" or backend.may_skip_weights(model.config)
 
-    if arguments.torch_compile and forward.kernel != "dense" and arguments.deepspeed_plugin is None:
+    if arguments.torch_compile and forward.kernel != "dense" and backend.strategy(arguments) in ("single", "ddp"):
         compile_layers(model, arguments.torch_compile_backend, arguments.torch_compile_mode)
         arguments.torch_compile, arguments.torch_compile_backend = False, None  # Trainer would compile it whole
 
@@ -81,6 +81,7 @@ def train(recipe: Recipe) -> Result | None:
         if sharded:
             half = arguments.mixed_precision != "no"
             trainer.forward = checked_sharded(model, trainer.model_wrapped, layout, kernel, arguments.device, half)
+        summary["kernel"] = trainer.forward.kernel if forward.layout == "tree" else None
 
     def on_end() -> None:
         if arguments.report_to:
