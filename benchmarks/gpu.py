@@ -8,7 +8,7 @@ import argparse
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import cycle, islice
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +20,7 @@ from torch import Tensor
 from transformers import AutoModelForTokenClassification, Qwen2Config
 
 from benchmarks.measure import print_table
+from prmtrain.model.attention import suits_flash
 from prmtrain.model.batch import make_batch
 from prmtrain.model.check import checked_forward
 from prmtrain.model.forward import MarkerForward, compile_layers
@@ -105,7 +106,7 @@ def gradient_errors(model: Any) -> Iterator[tuple[str, float, float]]:
 
 
 def with_lora(model: Any) -> Any:
-    config = LoraConfig(r=16, target_modules="all-linear", task_type="TOKEN_CLS", init_lora_weights=False)
+    config = LoraConfig(r=16, target_modules=r".*_proj", task_type="TOKEN_CLS", init_lora_weights=False)
     return get_peft_model(model, config)
 
 
@@ -125,7 +126,11 @@ def throughput(model: Any, forward: MarkerForward, packs: list[Pack], per_step: 
     model.train()
     step(), step()
     start = _clock(model.device)
-    with _no_waiting(model.device), torch.compiler.set_stance("fail_on_recompile"):
+    # For rows, transformers reads the positions to see whether they restart.
+    with (
+        _no_waiting(model.device) if forward.layout == "tree" else nullcontext(),
+        torch.compiler.set_stance("fail_on_recompile"),
+    ):
         done = [pack for _ in range(steps) for pack in step()]
     seconds = _clock(model.device) - start
     tokens, pairs = sum(len(p.input_ids) for p in done), sum(int(p.position_ids.sum()) + len(p.input_ids) for p in done)
@@ -175,6 +180,8 @@ def _speeds(model: Any, arguments: argparse.Namespace, peak: float | None) -> It
             packs = [packs[at] for at in np.random.default_rng(0).permutation(len(packs))]
             tokens, labels, flops = throughput(model, MarkerForward(model, layout, kernel), packs, 4, arguments.steps)
             name = "a row for each label" if layout == "rows" else kernel + ", compiled" * compiled
+            if kernel == "flash":
+                name += f" ({np.mean([*map(suits_flash, packs)]):.0%} of the packs; tiles for the rest)"
             use = "unknown; give --peak" if peak is None else f"{flops / peak / 1e12:.1%}"
             yield [name, "phase 1" if bushy else "phase 2", f"{tokens:,.0f}", f"{labels:,.0f}", use]
 
@@ -191,6 +198,7 @@ def main(argv: list[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     if (device := arguments.device).type == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA device")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # for all, since it plans anew for every shape
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     peak = arguments.peak or next((value for key, value in _PEAKS.items() if key in name), None)
     print(f"{name}, torch {torch.__version__}\n")

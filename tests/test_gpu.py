@@ -7,6 +7,7 @@ import torch
 from runs import ONE_SGD_STEP, metrics, scores, weights
 
 from benchmarks import gpu
+from prmtrain.training import resumable
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 HEADS = ["scalar", "classifier", "label_token"]
@@ -50,6 +51,23 @@ def test_qlora_learns_and_reloads(train, rows_file, bf16, head):
     assert run.metrics["eval_loss"] < 0.8 * start.metrics["eval_loss"]
     assert again.metrics["eval_loss"] == pytest.approx(run.metrics["eval_loss"], rel=1e-3)
     assert scores(run.folder) == pytest.approx(scores(run.folder, device="cpu"), abs=0.1)
+
+
+def test_the_trainers_steps_do_not_wait(train, bf16, monkeypatch):
+    """From the end of the first step to the end of the third; the fourth is logged."""
+    count = resumable.ResumableTrainer.count_step
+
+    def counted(trainer):
+        torch.cuda.set_sync_debug_mode("error" if trainer.state.global_step < 3 else "default")
+        count(trainer)
+
+    monkeypatch.setattr(resumable.ResumableTrainer, "count_step", counted)
+    try:
+        assert (
+            train("train.max_steps=4", "train.packs_per_step=1", "packing.max_tokens=30").metrics["kernel"] == "flash"
+        )
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_the_kernels_are_exact_and_no_step_waits_or_recompiles(bf16):

@@ -90,6 +90,11 @@ def test_settings_that_the_architecture_ignores_are_ignored():
     }
 
 
+def test_windows_that_the_configuration_does_not_declare_or_the_model_does_not_apply():
+    assert layer_windows(hf.ModernBertDecoderConfig(local_attention=32))["sliding_attention"] == 16
+    assert architecture.choose_layout(hf.MoshiConfig(), None, "sdpa") == "rows"
+
+
 def test_paths_stay_where_rope_does_not_depend_on_the_batch():
     factors = {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
     config = hf.Phi3Config(

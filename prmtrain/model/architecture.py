@@ -52,10 +52,10 @@ def is_causal(config: PreTrainedConfig) -> bool:
 def layer_windows(config: PreTrainedConfig) -> dict[str, int | None]:
     """The sliding window of each kind of layer in the model; None where there is none."""
     text = config.get_text_config()
-    window, kinds = _declared(text, "sliding_window"), _declared(text, "layer_types")
-    if not kinds:
+    if not (kinds := _declared(text, "layer_types")):
+        window = _declared(text, "sliding_window")
         return {"sliding_attention" if window else "full_attention": window or None}
-    return {kind: window if kind == "sliding_attention" else None for kind in kinds}
+    return {kind: getattr(text, "sliding_window", None) if kind == "sliding_attention" else None for kind in kinds}
 
 
 def windows_by_layer(config: PreTrainedConfig) -> list[int | None]:
@@ -106,6 +106,8 @@ def _tree_obstacle(config: PreTrainedConfig, kernel: str | None) -> str | None:
     blocks = _declared(config.get_text_config(), "layers_block_type") or ()  # how some hybrids name their layers
     if others := sorted({*layer_windows(config), *blocks} - _MASKABLE_LAYERS):
         return f"it has {' and '.join(others)} layers"
+    if config.model_type == "moshi":
+        return "its sliding window depends on the kernel"
     if kernel not in _MASKABLE_KERNELS:
         return f"{kernel} takes no such mask"
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:

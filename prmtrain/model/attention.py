@@ -13,8 +13,12 @@ from prmtrain.packing.spans import run_starts
 from prmtrain.types import Pack
 
 IMPLEMENTATION = "prmtrain_sdpa"
-# FlashAttention needs a copy of its path for every chain. Past this many times the pack, tiles take less memory.
 _MOST_COPIES = 8
+
+
+def suits_flash(pack: Pack) -> bool:
+    """It needs a copy of the path for every chain. Where that is many times the pack, tiles take less memory."""
+    return bool(pack.position_ids[run_starts(pack)].sum() <= _MOST_COPIES * len(pack.input_ids))
 
 
 class PackAttention:
@@ -25,8 +29,7 @@ class PackAttention:
 
     def __init__(self, pack: Pack, windows: list[int | None], flash_size: int | None) -> None:
         self._pack, self._windows = pack, windows
-        few_copies = pack.position_ids[run_starts(pack)].sum() <= _MOST_COPIES * len(pack.input_ids)
-        self._flash_size = flash_size if few_copies else None
+        self._flash_size = flash_size if suits_flash(pack) else None
         self._kernels: dict[tuple[int | None, torch.device], Runs | Tiles] = {}
 
     def __call__(
@@ -59,6 +62,8 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if pack_attention is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, **options)
+    if lacking := [name for name in ("position_bias", "softcap", "s_aux") if options.get(name) is not None]:
+        raise ValueError(f"the kernel takes no {lacking[0]}")
     layer: Any = module.layer_idx
     return pack_attention(layer, query, key, value, scaling, dropout), None
 

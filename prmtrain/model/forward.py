@@ -58,6 +58,11 @@ class MarkerForward:
 
 def compile_layers(model: nn.Module, backend: Any = "inductor", mode: str | None = None) -> None:
     """The layers share one compiled form, for packs of any length. Our attention stays outside it."""
+    settings: dict[str, Any] = {"mode": mode}
+    if backend == "inductor":  # this fusion would compile again for packs on the other side of 4,096 tokens
+        settings = {
+            "options": {**torch._inductor.list_mode_options(mode or "default"), "triton.mix_order_reduction": False}
+        }
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
-            layer.forward = torch.compile(layer.forward, dynamic=True, backend=backend, mode=mode)
+            layer.forward = torch.compile(layer.forward, dynamic=True, backend=backend, **settings)

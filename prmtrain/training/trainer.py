@@ -64,6 +64,9 @@ class PRMTrainer(ResumableTrainer):
     def collate(self, items: list[int]) -> dict[str, Any]:
         return self._inputs(self._train.packs, items)
 
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return inputs  # Trainer's copy would wait for the device; `compute_loss` makes one that does not
+
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], **_: Any) -> Tensor:  # type: ignore[override]
         batch: Batch = inputs["batch"].to(self.args.device)
         loss = summed_loss(self.forward(model, batch), batch, self._spec)
