@@ -30,8 +30,8 @@ Curve = list[tuple[float, float]]  # seconds and AUROC
 RATES = (1e-4, 3e-4, 1e-3, 3e-3)
 CONTENDERS = {
     "rows": ("packing.layout=rows",),
-    "tree": (),
-    "tree, 2 epochs": ("train.num_train_epochs=2",),
+    "whole trees": (),
+    "trees in eighths of a step": ("packing.branch_tokens=128",),
 }
 _WORDS = string.ascii_letters + string.digits  # each is one token of the demonstration model
 _STEPS, _CANDIDATES = 12, 5
@@ -57,10 +57,10 @@ def trees(problems: int, seed: int) -> Iterator[Trace]:
 
 def run(arguments: Namespace, folder: Path) -> None:
     """The learning rate is chosen on a seed and a held-out set of its own."""
-    problems = arguments.problems or 300
+    problems = arguments.problems or 200
 
     def data(seed: int) -> list[str]:
-        sets = {"train": trees(problems, 2 * seed + 1), "eval": trees(min(problems, 100), 2 * seed + 2)}
+        sets = {"train": trees(problems, 2 * seed + 1), "eval": trees(min(problems, 60), 2 * seed + 2)}
         return [f"data.{key}={save_rows(rows, folder / f'{key}.jsonl')}" for key, rows in sets.items()]
 
     tuning, rates = data(0), {}
@@ -105,7 +105,7 @@ def _curve(keys: list[str], rate: float, seed: int) -> Curve:
         ]
         common += ["train.warmup_steps=0.05", "train.eval_steps=0.1", "train.save_strategy=no", "train.use_cpu=true"]
         own = [f"train.learning_rate={rate}", f"train.seed={seed}", f"data.seed={seed}", f"train.output_dir={folder}"]
-        train(load_recipe(None, [*common, "train.disable_tqdm=true", *keys, *own]))
+        train(load_recipe(None, [*common, "train.disable_tqdm=true", "train.num_train_epochs=3", *keys, *own]))
     return curve
 
 

@@ -43,7 +43,13 @@ def test_whatever_changes_the_packs_is_a_miss(train, base_model, rows_file, tmp_
     tokenizer.backend_tokenizer.normalizer = tiny.normalizers.Lowercase()
     tokenizer.save_pretrained(other)
     changes = ["data.neutral=negative", "data.train.weight=2", "prm.class_weights.wrong=2", "prm.marker=;"]
-    changes += ["packing.max_tokens=50", "packing.layout=rows", "data.max_length=30", f"model.name_or_path={other}"]
+    changes += [
+        "packing.max_tokens=50",
+        "packing.layout=rows",
+        "packing.branch_tokens=20",
+        "data.max_length=30",
+        f"model.name_or_path={other}",
+    ]
     for number, change in enumerate(changes):
         assert not hit(train(f"data.train={path}", change, name=str(number))), change
     before = path.stat()

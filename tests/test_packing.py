@@ -75,6 +75,18 @@ def test_filling_makes_fewer_and_fuller_packs_of_the_same_labels():
     assert sorted(np.concatenate([pack.owners[:, 0] for pack in full])) == list(range(3000))
 
 
+def test_capped_branches_put_more_problems_in_a_pack():
+    problems = np.repeat(np.arange(8), 40).tolist()
+    rows = encoded([row(problem, problem, 100 + at) for at, problem in enumerate(problems)])
+
+    def problems_in_a_pack(cap):
+        packs = make_packs(rows, problems, layout="tree", max_tokens=42, branch_tokens=cap)
+        return np.mean([len({problems[trace] for trace in pack.owners[:, 0]}) for pack in packs])
+
+    assert problems_in_a_pack(None) == problems_in_a_pack(99) == 1
+    assert problems_in_a_pack(10) > 3
+
+
 def test_a_common_opening_is_paid_for_once_per_pack():
     rows = [row(*[9] * 20, problem, problem) for problem in range(10, 20)]
     packs = make_packs(encoded(rows), range(10), layout="tree", max_tokens=30)

@@ -157,6 +157,7 @@ class DataSection(BaseDataSection):
 class PackingSection(Section):
     layout: Literal["tree", "rows"] | None = None
     max_tokens: PositiveInt = DEFAULT_MAX_TOKENS
+    branch_tokens: PositiveInt | None = None
     kernel: Literal["auto"] | Kernel = "auto"
 
 

@@ -18,6 +18,7 @@ from prmtrain.packing.spans import run_starts, spans_of, tile_starts
 from prmtrain.types import Pack
 
 CPU_TILE, GPU_TILE = 192, 512
+_SHALLOW = 64  # where the mean path is shorter than this, a CPU does better with tiles of this size
 # Not cuDNN, which builds a plan for every new shape.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
 
@@ -26,7 +27,8 @@ class Tiles:
     """Each tile attends to its gathered ancestors and itself under a small mask. It runs wherever SDPA does."""
 
     def __init__(self, pack: Pack, window: int | None, device: torch.device, dtype: torch.dtype) -> None:
-        self._spans = spans = spans_of(pack, tile_starts(pack, CPU_TILE if device.type == "cpu" else GPU_TILE), window)
+        on_cpu = min(CPU_TILE, _SHALLOW) if pack.position_ids.mean() < _SHALLOW else CPU_TILE
+        self._spans = spans = spans_of(pack, tile_starts(pack, on_cpu if device.type == "cpu" else GPU_TILE), window)
         self._keys = send(spans.keys, device)
         ends, depths = send(pack.subtree_end, device), send(pack.position_ids, device)
         self._masks = [

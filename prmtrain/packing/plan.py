@@ -42,26 +42,29 @@ def make_packs(
     max_tokens: int,
     seed: int = 0,
     fill: bool = False,
+    branch_tokens: int | None = None,
 ) -> Iterator[Pack]:
     """`problems` names each trace's problem; a problem's traces stay together as far as they fit.
 
     `fill` repeats a few more tokens to make the packs even, for ranks that wait for each other at every step.
+    `branch_tokens` cuts trees smaller than a pack requires, so that a step holds more problems.
     """
     if layout == "tree":
-        groups = _tree_groups(traces, problems, max_tokens, fill)
+        groups = _tree_groups(traces, problems, max_tokens, min(branch_tokens or max_tokens, max_tokens), fill)
         return (build_pack([traces[place] for place in group]) for group in groups)
     return (build_pack(group, merge=False) for group in _row_groups(traces, layout, max_tokens, seed))
 
 
 def _tree_groups(
-    traces: Sequence[EncodedTrace], problems: Iterable[Hashable], max_tokens: int, fill: bool
+    traces: Sequence[EncodedTrace], problems: Iterable[Hashable], max_tokens: int, cap: int, fill: bool
 ) -> list[Sequence[int]]:
     trees, common = _trees(traces, problems)
 
     def placed(aims: Iterator[float]) -> tuple[list[Sequence[int]], int]:
-        return _best_fit(
-            [each for tree in trees for each in _split(tree, max_tokens, common, aims)], max_tokens, common
-        )
+        branches = [branch for tree in trees for branch in _split(tree, max_tokens, cap, common, aims)]
+        if cap < max_tokens:  # else a tree's branches of one size would come together again
+            random.Random(0).shuffle(branches)
+        return _best_fit(branches, max_tokens, common)
 
     groups, spare = placed(repeat(max_tokens))
     if fill and spare - max_tokens > (1 - _FULL_ENOUGH) * max_tokens * len(groups):
@@ -87,14 +90,17 @@ def _trees(traces: Sequence[EncodedTrace], problems: Iterable[Hashable]) -> tupl
     return trees, 0 if opening is None else len(opening)
 
 
-def _split(tree: _Tree, max_tokens: int, common: int, aims: Iterator[float]) -> Iterator[_Branch]:
-    """A branch ends when it is full, or at a cheap cut once it has reached its aim."""
+def _split(tree: _Tree, max_tokens: int, cap: int, common: int, aims: Iterator[float]) -> Iterator[_Branch]:
+    """A branch ends when it is full, or at a cheap cut once it has reached its aim.
+
+    Whatever the cap, it may be twice its path, or else the rows of a long path would share nothing.
+    """
     start, size, aim = 0, tree.lengths[0], next(aims)
     for at in range(1, len(tree.places)):
         length, shared = tree.lengths[at], tree.shared[at]
         grown = size + length - shared
         cheap = aim < max_tokens and shared - common <= _CHEAP_CUT * (size - common)
-        if grown > max(max_tokens, length) or (cheap and grown > aim):
+        if grown > max(cap, min(2 * length, max_tokens), length) or (cheap and grown > aim):
             yield size, tree.places[start:at]
             start, grown, aim = at, length, next(aims)
         size = grown

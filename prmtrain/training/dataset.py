@@ -45,7 +45,9 @@ def _cached(
     encoder = Encoder(tokenizer, spec)
     listings = list_sources(recipe.data.train, recipe.data.eval)
     settings: list[Any] = [
-        recipe.model_dump(mode="json", include={"data": True, "packing": {"max_tokens"}, "prm": {"class_weights"}}),
+        recipe.model_dump(
+            mode="json", include={"data": True, "packing": {"max_tokens", "branch_tokens"}, "prm": {"class_weights"}}
+        ),
         spec.model_dump(mode="json", include={"template", "classes"}),
         tokenizer_digest(tokenizer),
         layout,

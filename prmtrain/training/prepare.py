@@ -99,7 +99,7 @@ def _rows(batch: list[Trace], start: int, corpus: Corpus, encoder: Encoder, reci
 def pack_corpus(corpus: Corpus, data: Supervised, recipe: Recipe, layout: Layout, *, fill: bool) -> PackedCorpus:
     max_tokens, packs, sizes, masses, digest = recipe.packing.max_tokens, Spool(PACKS), [], [], hashlib.sha256()
     options: dict[str, Any] = {"layout": layout, "max_tokens": max_tokens, "seed": recipe.data.seed, "fill": fill}
-    for pack in make_packs(data.rows, data.problems, **options):
+    for pack in make_packs(data.rows, data.problems, branch_tokens=recipe.packing.branch_tokens, **options):
         packs.append(pack)
         sizes.append(len(pack.input_ids))
         masses.append(float(pack.target_mass.sum(dtype=np.float64)))
