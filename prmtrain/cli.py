@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import prmtrain
-from prmtrain.commands import convert, evaluate, export, inspect, score, sft, sweep, train
+from prmtrain.commands import convert, evaluate, export, inspect, label, score, sft, sweep, train
 from prmtrain.config.load import without_dashes
 from prmtrain.errors import InputError, suggest
 
@@ -22,6 +22,7 @@ _COMMANDS = {
     "export": export,
     "sft": sft,
     "sweep": sweep,
+    "label": label,
 }
 
 
@@ -59,6 +60,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         subparser.set_defaults(command=name)
         command.configure(subparser)
+    if argv[:1] == ["label"]:
+        return label.parse(subparsers.choices["label"], argv[1:])
     if argv and argv[0] in _COMMANDS:  # only a subparser can take overrides on both sides of its options
         return subparsers.choices[argv[0]].parse_intermixed_args([*map(without_dashes, argv[1:])])
     if argv and (advice := suggest(argv[0], _COMMANDS)):

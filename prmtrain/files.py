@@ -1,5 +1,6 @@
 """Atomic writes, by which a reader sees the old file or the whole new one, and locks."""
 
+import hashlib
 import json
 import os
 import sys
@@ -76,6 +77,17 @@ def try_lock(descriptor: int) -> bool:
         except OSError as error:
             return not isinstance(error, BlockingIOError)
     return True
+
+
+def weights_digest(folder: Path) -> str:
+    """Of a sample of a model's weights, which is enough to tell it from another."""
+    digest = hashlib.sha256()
+    for file in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        with file.open("rb") as stream:
+            for place in range(16):
+                stream.seek(file.stat().st_size * place // 16)
+                digest.update(stream.read(2**16))
+    return digest.hexdigest()
 
 
 def write_json(path: Path, value: Mapping[str, Any]) -> None:

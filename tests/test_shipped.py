@@ -22,7 +22,7 @@ from prmtrain.model.load import ModelSource
 from prmtrain.sweep.definition import base_recipe, load_sweep
 from prmtrain.training.resolve import resolve
 
-RECIPES = sorted(bundled_recipes())
+RECIPES = sorted(name for name in bundled_recipes() if not name.startswith("label-"))  # those have tests of their own
 SFT_RECIPES = sorted(bundled_recipes("sft.yaml"))
 IN_ONE_PROCESS = "import json, sys; from prmtrain.cli import main; sys.exit(any(map(main, json.loads(sys.argv[1]))))"
 

@@ -1,7 +1,6 @@
 """Loading a model's parts from a folder or the Hub. Weights that are missing are an error, except for a new head."""
 
 import copy
-import hashlib
 import logging
 import re
 from collections.abc import Iterator
@@ -29,7 +28,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from prmtrain.config.spec import SPEC_FILE, PRMSpec
 from prmtrain.errors import InputError, brief, first_line
-from prmtrain.files import user_path
+from prmtrain.files import user_path, weights_digest
 from prmtrain.model import demo, lora
 
 logger = logging.getLogger(__name__)
@@ -104,15 +103,7 @@ class ModelSource:
     @property
     def identity(self) -> str:
         """What tells this model from another, even after its folder is moved: a sample of its weights, or its name."""
-        if not self._folder.is_dir():
-            return self.name
-        digest = hashlib.sha256()
-        for file in sorted([*self._folder.glob("*.safetensors"), *self._folder.glob("pytorch_model*.bin")]):
-            with file.open("rb") as stream:
-                for place in range(16):
-                    stream.seek(file.stat().st_size * place // 16)
-                    digest.update(stream.read(2**16))
-        return digest.hexdigest()
+        return weights_digest(self._folder) if self._folder.is_dir() else self.name
 
     def model(
         self,

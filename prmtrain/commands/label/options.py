@@ -1,0 +1,132 @@
+"""What the labellers' commands have in common: their inputs, their run and their policy."""
+
+import logging
+import math
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import get_args
+
+from prmtrain.commands import policies
+from prmtrain.commands.numbers import above_zero, at_least
+from prmtrain.commands.policies import add_policy_options
+from prmtrain.config.recipe import OnInvalid, Source
+from prmtrain.config.section import validate
+from prmtrain.data.read import describe_counts
+from prmtrain.data.rows import Row
+from prmtrain.data.sources import Listing, list_source
+from prmtrain.errors import InputError, brief, reject
+from prmtrain.files import user_path
+from prmtrain.labelling.runner import Item, Labeller, RunOptions, run_labeller
+from prmtrain.policy import PolicySettings
+
+__all__ = [
+    "add_inputs",
+    "add_policy_options",
+    "add_run_options",
+    "at_least",
+    "label",
+    "listings",
+    "policy_settings",
+    "read_items",
+]
+
+logger = logging.getLogger(__name__)
+
+_REQUESTS_PER_WORKER = 4
+_MOST_SERVER_WORKERS = 32
+
+
+def add_inputs(parser: ArgumentParser, what: str, *, required: bool = True) -> None:
+    parser.add_argument("inputs", nargs="+" if required else "*", default=[], metavar="INPUT", help=what)
+    parser.add_argument("--split", help="the split of a Hub data set (default: train, or the only one)")
+    parser.add_argument("--subset", help="the subset (configuration) of a Hub data set")
+
+
+def add_run_options(parser: ArgumentParser, *, time_limit: float) -> None:
+    add = parser.add_argument_group("the run").add_argument
+    add("--output", metavar="FILE", help="where to write, so that a killed run continues (default: standard output)")
+    add("--workers", type=at_least(1), metavar="N", help="processes (default: one a core, or to suit the policy)")
+    add(
+        "--time-limit",
+        type=above_zero,
+        default=float(time_limit),
+        metavar="SECONDS",
+        help="for each item (default: %(default)g)",
+    )
+    add("--seed", type=int, default=0, metavar="N", help="decides all that is drawn at random (default: 0)")
+    add("--on-invalid", choices=get_args(OnInvalid), default="error", help="what a bad row does (default: error)")
+
+
+def policy_settings(arguments: Namespace) -> PolicySettings | None:
+    """With one worker's share of a server's requests."""
+    sharing = _workers(arguments) if policies.is_server(arguments) else None
+    return policies.policy_settings(arguments, sharing or 1)
+
+
+def listings(arguments: Namespace, paths: Sequence[str] | None = None) -> Iterator[Listing]:
+    for path in arguments.inputs if paths is None else paths:
+        given = {"path": path, "split": arguments.split, "subset": arguments.subset}
+        listing = list_source(validate(Source, given | {"format": getattr(arguments, "format", None)}, "INPUT"))
+        _protect(arguments, [str(table.file) for table in listing.tables if table.file])
+        yield listing
+
+
+def read_items(
+    arguments: Namespace,
+    counts: Counter[str],
+    parse: Callable[[Row], Item | Sequence[Item]],
+    *,
+    paths: Sequence[str] | None = None,
+) -> list[Item]:
+    """Every row becomes items, an error or a count. `parse` raises `InputError` with the cause."""
+    items: list[Item] = []
+    for listing in listings(arguments, paths):
+        counts.update(listing.counts)
+        for table in listing.tables:
+            before = counts["rows_read"]
+            for row in table.rows():
+                counts["rows_read"] += 1
+                try:
+                    if row.fault is not None or not isinstance(row.fields, dict):
+                        raise InputError(row.fault or f"a row must be an object, not {brief(row.fields)}")
+                    parsed = parse(row)
+                    items += [parsed] if isinstance(parsed, Item) else parsed
+                except InputError as error:
+                    reject(f"{row.origin}: {str(error).removesuffix('.')}.", arguments.on_invalid)
+                    counts["invalid_rows_skipped"] += 1
+            if counts["rows_read"] == before:
+                reject(f"{table.name} is empty.", arguments.on_invalid)
+                counts["empty_files_skipped"] += 1
+    return items
+
+
+def label(labeller: Labeller, items: Iterable[Item], arguments: Namespace, counts: Counter[str] | None = None) -> None:
+    """`counts` are those of reading, for the summary."""
+    counts, items = Counter(counts), list(items)
+    if not items:
+        raise InputError(f"there is nothing to label ({describe_counts(counts) or 'no rows'}).")
+    _protect(arguments, getattr(arguments, "inputs", []))
+    given = {name: getattr(arguments, name) for name in ("output", "time_limit", "seed", "on_invalid")}
+    counts.update(run_labeller(labeller, items, RunOptions(workers=_workers(arguments), **given)))
+    steps = {name: counts.pop(f"steps_{name}", 0) for name in ("correct", "wrong", "neutral", "unlabelled")}
+    traces, kinds = counts.pop("traces", 0), ", ".join(f"{count:,} {name}" for name, count in steps.items())
+    logger.info("Wrote %s traces. Steps: %s (%s).", f"{traces:,}", kinds, describe_counts(counts))
+    if steps["unlabelled"] == sum(steps.values()):
+        logger.warning("No step got a label.")
+
+
+def _workers(arguments: Namespace) -> int | None:
+    workers: int | None = arguments.workers
+    if getattr(arguments, "policy", None) is None:
+        return workers
+    if not policies.is_server(arguments):
+        return workers or 1  # each would hold a copy of the model
+    requests: int = arguments.concurrency or PolicySettings.concurrency
+    return min(workers or min(math.ceil(requests / _REQUESTS_PER_WORKER), _MOST_SERVER_WORKERS), requests)
+
+
+def _protect(arguments: Namespace, inputs: Iterable[str]) -> None:
+    output = user_path(arguments.output or "")
+    if output.is_file() and any(path.is_file() and path.samefile(output) for path in map(user_path, inputs)):
+        raise InputError(f"--output {arguments.output} is also an input. Choose another file.")

@@ -1,0 +1,1 @@
+"""Step labels without people. `runner` is what the labellers share."""

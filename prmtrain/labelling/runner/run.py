@@ -1,0 +1,133 @@
+"""From items to a file of traces. The file depends on the items, the settings and the seed, never on the workers."""
+
+import json
+import logging
+import tempfile
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+from tqdm.auto import tqdm
+
+from prmtrain.errors import InputError, reject
+from prmtrain.files import open_output, user_path, write_row
+from prmtrain.labelling.runner.contract import RECORD, RECORD_FORMAT_VERSION, Item, Labeller, as_json, digest
+from prmtrain.labelling.runner.progress import Progress, open_progress
+from prmtrain.labelling.runner.workers import Outcome, usable_cores, work
+from prmtrain.types import CLASSES, class_of
+
+logger = logging.getLogger(__name__)
+
+_STATUS_COUNTS = {"invalid": "invalid_items_skipped", "time-out": "items_timed_out", "crash": "items_crashed"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """Without `output`, traces go to standard output and the run cannot be continued."""
+
+    output: str | Path | None = None
+    workers: int | None = None  # None: one for each core
+    time_limit: float = 60.0
+    seed: int = 0
+    on_invalid: str = "error"
+
+
+def run_labeller(labeller: Labeller, items: Iterable[Item], options: RunOptions) -> Counter[str]:
+    """Write the items' traces in input order, and return the counts of the whole run, earlier parts included."""
+    items = list(items)
+    if not items:
+        raise InputError("there is nothing to label.")
+    contents = [digest(item.data) for item in items]
+    how = json.loads(as_json({**labeller.describe(), "seed": options.seed, "settings": labeller}))
+    run = how | {"time_limit": options.time_limit, "input": digest([[item.id for item in items], contents])}
+    counts = Counter(items=len(items))
+    with _progress(options.output, run) as (progress, path):
+        outcomes = _in_order(labeller, items, _seeds(contents, options.seed), options, progress)
+        try:
+            with closing(outcomes):
+                if path is not None:  # no draft of the output lies about while the work goes on
+                    for _ in outcomes:
+                        pass
+                ready = outcomes if path is None else (progress[index] for index in range(len(items)))
+                with open_output(options.output) as stream:
+                    for item, outcome in zip(items, ready, strict=True):
+                        _write(stream, item, outcome, how, counts)
+        except BaseException:
+            if path is not None and progress:
+                logger.warning("%d of %d items are kept in %s, to continue from.", len(progress), len(items), path)
+            raise
+    return counts
+
+
+@contextmanager
+def _progress(output: str | Path | None, run: dict[str, Any]) -> Iterator[tuple[Progress, Path | None]]:
+    """A stream gets a nameless file, in which items wait for those before them."""
+    target = None if output is None or output == "-" else user_path(output)
+    if target is not None and (target.is_dir() or str(output).endswith("/")):
+        raise InputError(f"cannot write {output}: it is a folder. Name a file.")
+    if target is None or (target.exists() and not target.is_file()):
+        with tempfile.TemporaryFile() as stream:
+            yield Progress(stream), None
+    else:
+        path = target.with_name(f"{target.name}.progress")
+        with open_progress(path, run) as progress:
+            yield progress, path
+
+
+def _seeds(contents: Sequence[str], seed: int) -> Iterator[int]:
+    """An item's seed does not depend on its neighbours, except that copies of it differ."""
+    copies: Counter[str] = Counter()
+    for content in contents:
+        copies[content] += 1
+        yield int(digest([seed, content, copies[content]])[:15], 16)
+
+
+def _in_order(
+    labeller: Labeller, items: Sequence[Item], seeds: Iterable[int], options: RunOptions, progress: Progress
+) -> Generator[Outcome, None, None]:
+    """Do what `progress` lacks, and add it as it finishes."""
+    if progress:
+        logger.info("Continuing: %d of %d items are finished.", len(progress), len(items))
+        for index in filter(progress.__contains__, range(len(items))):
+            _report(items[index], progress[index], options)
+    tasks = [(index, items[index], seed) for index, seed in enumerate(seeds) if index not in progress]
+    given = 0
+    with (
+        closing(work(labeller, tasks, options.workers or usable_cores(), options.time_limit)) as outcomes,
+        tqdm(desc="Labelling", total=len(items), initial=len(progress), unit="item", mininterval=1) as bar,
+    ):
+        for outcome in outcomes:
+            if outcome.status != "done":
+                bar.clear()
+                _report(items[outcome.index], outcome, options)
+            progress.add(outcome)
+            bar.update()
+            while given in progress:
+                yield outcome if given == outcome.index else progress[given]
+                given += 1
+
+
+def _report(item: Item, outcome: Outcome, options: RunOptions) -> None:
+    if outcome.status == "invalid":
+        reject(f"{item.origin}: {str(outcome.reason).removesuffix('.')}.", options.on_invalid)
+    elif outcome.status != "done":
+        logger.warning("%s: %s (%s). What is undecided stays unlabelled.", item.origin, outcome.status, outcome.reason)
+
+
+def _write(stream: TextIO, item: Item, outcome: Outcome, how: dict[str, Any], counts: Counter[str]) -> None:
+    if outcome.status != "done":
+        counts[_STATUS_COUNTS[outcome.status]] += 1
+    if outcome.status == "invalid":
+        return
+    counts.update(outcome.counts)
+    counts["items_without_traces"] += not outcome.rows
+    unfinished = {} if outcome.status == "done" else {"unfinished": outcome.status}
+    for place, row in enumerate(outcome.rows):
+        record = {"format_version": RECORD_FORMAT_VERSION, **how, **row.get(RECORD, {}), **unfinished}
+        write_row(stream, {"id": item.id if len(outcome.rows) == 1 else f"{item.id}/{place}", **row, RECORD: record})
+        counts["traces"] += 1
+        counts.update("steps_unlabelled" if x is None else f"steps_{CLASSES[class_of(x)]}" for x in row["labels"])
+    stream.flush()

@@ -1,0 +1,152 @@
+"""A policy that runs in this process.
+
+It has its own loop because `generate` draws a whole batch from one random stream, reads a prompt once for each of its
+samples, and computes finished rows to the end. Here a sample depends on its own seed alone, rounding aside.
+"""
+
+import inspect
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+
+from prmtrain.config.load import read_yaml
+from prmtrain.encoding.pieces import PieceTokenizer
+from prmtrain.errors import InputError
+from prmtrain.files import RECIPE_FILE, user_path
+from prmtrain.model.architecture import available_heads
+from prmtrain.model.hardware import default_device, prefers_bf16
+from prmtrain.model.load import ModelSource
+from prmtrain.policy.contract import Completion, PolicyError, Prompt
+from prmtrain.policy.settings import PolicySettings
+
+_CONTEXT_TOKENS = 4  # decoded before a completion, since some tokenizers drop the space at the start of a text
+
+
+@dataclass
+class _Row:
+    prompt: Prompt
+    prompt_ids: tuple[int, ...]
+    rng: random.Random
+    ids: list[int] = field(default_factory=list)
+    completion: Completion | None = None
+
+
+class LocalPolicy:
+    def __init__(self, settings: PolicySettings) -> None:
+        self._settings = settings
+        source = ModelSource(str(settings.model))
+        if source.spec is not None or "label_token" not in available_heads(source.config):
+            raise InputError(f"{source.name} is not a plain causal language model, which a policy must be.")
+        self._tokenizer = tokenizer = source.tokenizer
+        self._chat = _tuned_for_chat(source) if settings.chat is None else settings.chat
+        if self._chat and not tokenizer.chat_template:
+            raise InputError(f"{source.name} has no chat template. Use --no-chat.")
+        self._start = [] if self._chat else PieceTokenizer(tokenizer).bos_ids()
+        self._device = default_device()
+        model = source.model(None, dtype=torch.bfloat16 if prefers_bf16(self._device) else torch.float32)
+        self._model: Any = model.to(self._device).eval()  # type: ignore[arg-type]
+        self._takes = set(inspect.signature(model.forward).parameters)
+        if "past_key_values" not in self._takes:
+            raise InputError(f"{source.name} keeps no key-value cache. Serve it, and give the server's address.")
+        ends = self._model.generation_config.eos_token_id
+        self._ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
+        self._window = getattr(source.config.get_text_config(), "max_position_embeddings", None) or float("inf")
+
+    def sample(self, prompts: Sequence[Prompt]) -> list[list[Completion]]:
+        encoded = [(prompt, self._encode(prompt)) for prompt in prompts]
+        rows = [_Row(prompt, ids, random.Random(seed)) for prompt, ids in encoded for seed in prompt.seeds()]
+        by_length, size = sorted(rows, key=lambda row: len(row.prompt_ids)), self._settings.concurrency
+        try:
+            for start in range(0, len(rows), size):
+                self._generate(by_length[start : start + size])
+        except torch.OutOfMemoryError:
+            raise PolicyError("the policy ran out of memory. Lower --concurrency or --workers.") from None
+        completions = (row.completion for row in rows if row.completion is not None)
+        return [list(islice(completions, prompt.n)) for prompt in prompts]
+
+    def _encode(self, prompt: Prompt) -> tuple[int, ...]:
+        """The question and the reply are tokenised apart, as `prmtrain sft` does."""
+        if self._chat:
+            turns = [{"role": "user", "content": self._settings.question(prompt.problem)}]
+            question = str(self._tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+        else:
+            question = self._settings.plain_text(prompt.problem)
+        texts = [question, prompt.prefix, f"{prompt.prefix}A"]
+        first, prefix, followed = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        # GPT-2's kind spell a blank line as one token at the end of a text, but as two where more follows.
+        if prompt.prefix.endswith("\n") and self._decode(followed[:-1]) == self._decode(prefix):
+            prefix = followed[:-1]
+        ids = (*(self._start if first[: len(self._start)] != self._start else ()), *first, *prefix)
+        if not 0 < len(ids) < self._window:
+            raise InputError(f"the prompt has {len(ids)} tokens, and the policy reads {self._window} in all")
+        return ids
+
+    @torch.inference_mode()
+    def _generate(self, rows: list[_Row]) -> None:
+        distinct = list(dict.fromkeys(row.prompt_ids for row in rows))
+        width = max(map(len, distinct))
+        ids = torch.tensor([(0,) * (width - len(own)) + own for own in distinct], device=self._device)
+        lengths = torch.tensor([len(own) for own in distinct], device=self._device)
+        mask = (torch.arange(width, device=self._device) >= width - lengths[:, None]).long()
+        logits, cache = self._forward(ids, mask, None)
+        kept = [distinct.index(row.prompt_ids) for row in rows]
+        logits = logits[kept]
+        while True:
+            for row, token in zip(rows, self._draw(logits, rows), strict=True):
+                row.ids.append(token)
+                row.completion = self._finished(row)
+            kept = [place for place, row in zip(kept, rows, strict=True) if row.completion is None]
+            if not (rows := [row for row in rows if row.completion is None]):
+                return
+            if kept != list(range(len(mask))):
+                cache.reorder_cache(torch.tensor(kept, device=self._device))
+                mask, kept = mask[kept], list(range(len(rows)))
+            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+            logits, cache = self._forward(
+                torch.tensor([row.ids[-1:] for row in rows], device=self._device), mask, cache
+            )
+
+    def _forward(self, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+        optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :], "logits_to_keep": 1}
+        taken = {name: value for name, value in optional.items() if name in self._takes}
+        output = self._model(input_ids=ids, attention_mask=mask, past_key_values=cache, use_cache=True, **taken)
+        return output.logits[:, -1, : len(self._tokenizer)].float(), output.past_key_values
+
+    def _draw(self, logits: torch.Tensor, rows: list[_Row]) -> list[int]:
+        if not logits.amax(-1).isfinite().all():
+            raise PolicyError(f"{self._settings.model} gives logits that are not numbers.")
+        if not self._settings.temperature:
+            return logits.argmax(-1).tolist()
+        chances = ((logits - logits.amax(-1, keepdim=True)) / self._settings.temperature).softmax(-1)
+        if self._settings.top_p < 1:
+            falling, order = chances.sort(descending=True, stable=True)
+            chances = chances.scatter(1, order, falling * (falling.cumsum(-1) - falling < self._settings.top_p))
+        # In 32 bits, a sum near 1 would swallow the rare tokens. Apple's GPUs have no wider type.
+        totals = (chances.cpu() if chances.is_mps else chances).double().cumsum(-1)
+        draws = totals.new_tensor([[1 - row.rng.random()] for row in rows]) * totals[:, -1:]
+        return torch.searchsorted(totals, draws)[:, 0].tolist()
+
+    def _finished(self, row: _Row) -> Completion | None:
+        ended = row.ids[-1] in self._ends
+        full = len(row.ids) >= min(self._settings.max_tokens, self._window - len(row.prompt_ids))
+        if not (ended or full or row.prompt.stop):
+            return None
+        context, written = list(row.prompt_ids[-_CONTEXT_TOKENS:]), row.ids[:-1] if ended else row.ids
+        text = self._decode(context + written)[len(self._decode(context)) :]
+        if (kept := row.prompt.before_stop(text)) is not None:
+            return Completion(kept, "stop", len(row.ids))
+        return Completion(text, "end" if ended else "length", len(row.ids)) if ended or full else None
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+
+def _tuned_for_chat(source: ModelSource) -> bool:
+    """A base model may carry a chat template that `prmtrain sft` did not use."""
+    recipe = user_path(source.name) / RECIPE_FILE
+    data = read_yaml(recipe).get("data") if recipe.is_file() else None
+    return bool(data["chat"] if isinstance(data, dict) and "chat" in data else source.tokenizer.chat_template)

@@ -1,0 +1,62 @@
+"""An OpenAI-compatible server on loopback whose replies, and faults, a test scripts."""
+
+import json
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send(200, {"data": [{"id": name} for name in self.server.models]})
+
+    def do_POST(self):
+        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with server.lock:
+            server.requests.append(body | {"path": self.path, "key": self.headers["Authorization"]})
+            fault = next(server.faults, None)
+            server.busy += 1
+            server.most_busy = max(server.most_busy, server.busy)
+        reply = None if fault else self.completion(body)
+        with server.lock:
+            server.busy -= 1
+        with suppress(ConnectionError):
+            fault(self) if fault else self.send(200, reply)
+
+    def completion(self, body):
+        prompt = body["prompt"] if "prompt" in body else "\n\n".join(turn["content"] for turn in body["messages"])
+        is_probe = body["max_tokens"] == 1 and "messages" in body
+        text = " is" if is_probe else self.server.reply(prompt, body["seed"])
+        text, finish = text if isinstance(text, tuple) else (text, "stop")
+        choice = {"text": text} if "prompt" in body else {"message": {"role": "assistant", "content": text}}
+        usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": len(text.split()) + 1}
+        return {"choices": [choice | {"finish_reason": finish}], "usage": usage}
+
+    def send(self, status, content, **headers):
+        content = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_response(status)
+        for name, value in {"Content_Length": len(content), **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
+@contextmanager
+def serve(reply, faults=(), models=("stub",)):
+    """`reply(prompt, seed)` gives a text, or a text and its finish reason. Each fault answers one request."""
+    with _Server(("127.0.0.1", 0), _Handler) as server:
+        server.reply, server.faults, server.models = reply, iter(faults), models
+        server.requests, server.lock, server.busy, server.most_busy = [], threading.Lock(), 0, 0
+        server.url = f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
