@@ -1,0 +1,127 @@
+"""Checks each claim from the theorem's assumptions and the claims before it, right or wrong, as FoVer does."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import z3
+from lark import Tree
+
+from prmtrain.labelling.grammar import Node, Unreadable, shallow
+from prmtrain.labelling.isabelle.terms import read_term
+from prmtrain.labelling.isabelle.theory import AFTER_OPAQUE, NOT_A_CLAIM, THESIS, Theorem
+from prmtrain.labelling.isabelle.translate import NAT, PRELUDE, REAL, TYPES, Translator, smt_name
+from prmtrain.labelling.smt import Prover
+from prmtrain.labelling.verdicts import VALID, Verdict, together
+
+VACUOUS = Verdict(True, "vacuous", "the assumptions and the earlier claims contradict each other")
+
+_LIBRARY = re.compile(r"Main|Complex_Main|HOL[.-].*")
+
+
+@dataclass(frozen=True)
+class _Query:
+    types: tuple[tuple[str, int], ...]
+    assumptions: tuple[str, ...]
+    claims: tuple[str, ...]
+    goal: str
+    whole: bool  # False if some fact could not be translated
+
+
+def check(theorem: Theorem, prover: Prover) -> Iterator[Verdict]:
+    """One verdict a step. Where the text leaves a type open, `nat`, `int` and `real` must all give the same."""
+    translator = Translator(NAT)
+    readings = [list(_queries(theorem, translator))]
+    if translator.guessed:
+        readings += [list(_queries(theorem, Translator(kind))) for kind in TYPES.values() if kind != NAT]
+    for queries in zip(*readings, strict=True):
+        verdicts = [_decide(query, prover) if isinstance(query, _Query) else query for query in dict.fromkeys(queries)]
+        if {True, False} <= {verdict.valid for verdict in verdicts}:
+            yield Verdict(None, "ambiguous_type", "it holds for only some of nat, int and real, and names no type")
+        else:
+            yield next((verdict for verdict in verdicts if verdict.valid is None), together(verdicts))
+
+
+def _queries(theorem: Theorem, translator: Translator) -> Iterator[_Query | Verdict]:
+    translator.declare(theorem.variables)
+    statement = _translate([_read(text) for text in (*theorem.assumptions, *theorem.goals)], translator)
+    given, goals = statement[: len(theorem.assumptions)], statement[len(theorem.assumptions) :]
+    assumptions = tuple(fact for fact in given if isinstance(fact, str))
+    # A name from a definition would pass for a variable, of which a counter-model could say anything.
+    whole = len(assumptions) == len(given) and not theorem.context and all(map(_LIBRARY.fullmatch, theorem.imports))
+    claims: list[str] = []
+    previous: Node | Unreadable | None = None
+    lost = False
+    for step in theorem.steps:
+        lost |= step.kind == "opaque" or any(name in translator.types for name, _ in step.variables)
+        if lost:
+            yield AFTER_OPAQUE
+            continue
+        translator.declare(step.variables)
+        own = [_read(text, previous) for text in step.terms if text.strip() != THESIS]
+        parts = _translate(own, translator) + (goals if len(own) < len(step.terms) else [])
+        previous = own[-1] if own else previous
+        facts = [part for part in parts if isinstance(part, str)]
+        if step.kind != "claim":
+            yield NOT_A_CLAIM
+        elif faults := [part for part in parts if isinstance(part, Unreadable)]:
+            yield Verdict(None, "outside_fragment", str(faults[0]))
+        else:
+            types = tuple((name, kind) for name, kind in translator.types.items() if kind is not None)
+            yield _Query(types, assumptions, tuple(claims), f"(and {' '.join(facts)})", whole)
+        claims += facts
+        whole &= len(facts) == len(parts)
+
+
+def _read(text: str, previous: Node | Unreadable | None = None) -> Node | Unreadable:
+    """`...` stands for the right side of the `previous` claim."""
+    try:
+        term = read_term(text)
+        holes = list(term.find_data("previous"))
+        match previous:
+            case Tree(_, [Tree(), Tree() as side]) if len(holes) == 1:  # with more, a term could double at every step
+                holes[0].set(side.data, side.children)
+        return shallow(term)
+    except Unreadable as error:
+        return error
+
+
+def _translate(terms: Sequence[Node | Unreadable], translator: Translator) -> list[str | Unreadable]:
+    translator.infer([term for term in terms if isinstance(term, Tree)])
+    results: list[str | Unreadable] = []
+    for term in terms:
+        try:
+            results.append(translator.proposition(term) if isinstance(term, Tree) else term)
+        except Unreadable as error:
+            results.append(error)
+    return results
+
+
+def _decide(query: _Query, prover: Prover) -> Verdict:
+    def follows(facts: Sequence[str], goal: str) -> Verdict:
+        lines = [f"(declare-const {smt_name(name)} {'Real' if kind == REAL else 'Int'})" for name, kind in query.types]
+        lines += [f"(assert (>= {smt_name(name)} 0))" for name, kind in query.types if kind == NAT]
+        lines += [f"(assert {fact})" for fact in (*facts, f"(not {goal})")]
+        return prover.refute(PRELUDE + "\n".join(lines), lambda model: _values(model, query.types))
+
+    def consistent(facts: Sequence[str]) -> bool:
+        return follows(facts, "false").valid is not True
+
+    facts = (*query.assumptions, *query.claims)
+    verdict = follows(facts, query.goal)
+    if verdict.valid is False and not query.whole and not follows(facts, f"(not {query.goal})").valid:
+        return Verdict(None, "outside_fragment", "it may follow from a fact that is outside the fragment")
+    if not verdict.valid or consistent(facts):
+        return verdict
+    grounds = (query.assumptions, query.claims[-1:])
+    return VALID if any(consistent(some) and follows(some, query.goal).valid for some in grounds) else VACUOUS
+
+
+def _values(model: Any, types: Sequence[tuple[str, int]]) -> dict[str, str]:
+    values = {}
+    for name, kind in types:
+        variable = (z3.Real if kind == REAL else z3.Int)(smt_name(name).strip("|"), model.ctx)
+        value = model.eval(variable, model_completion=True)
+        values[name] = value.as_decimal(12) if z3.is_algebraic_value(value) else value.as_string()
+    return values

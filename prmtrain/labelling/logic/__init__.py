@@ -1,0 +1,1 @@
+"""Steps of formal-logic proofs in FLD's notation, checked by Z3."""

@@ -1,0 +1,42 @@
+"""Rows that bring their steps in a list, under FoVer's names or our own."""
+
+from typing import Any
+
+from prmtrain.data.formats.base import answer_text, get, get_integer
+from prmtrain.data.rows import Row
+from prmtrain.errors import InputError
+from prmtrain.types import TRACE_FORMAT_VERSION, Trace
+
+_LISTS = {"solution_steps": "error_labels", "steps": "labels"}
+_OWN = ("id", "problem", "answer", "gold_answer", "correct", "format_version", "labelling")
+_CONVERSATIONS = ("messages", "messages_for_prediction")  # the same text again, with the old labels in it
+
+
+def row_id(row: Row) -> Any:
+    return row.default_id if row.fields.get("id") is None else row.fields["id"]
+
+
+def other_fields(row: Row, *used: str) -> dict[str, Any]:
+    known = {*_LISTS, *_LISTS.values(), *_OWN, *_CONVERSATIONS, *used}
+    return {key: value for key, value in row.fields.items() if key not in known}
+
+
+def row_trace(row: Row, problem: str) -> Trace | None:
+    """The row with any labels that it has already; None if it has no steps."""
+    fields = row.fields
+    if (get_integer(fields, "format_version", optional=True) or 0) > TRACE_FORMAT_VERSION:
+        raise InputError("the row has a format version from a newer prmtrain. Upgrade prmtrain")
+    key = next((key for key in _LISTS if fields.get(key) is not None), None)
+    if key is None:
+        return None
+    return Trace(
+        problem,
+        get(fields, key, list),
+        get(fields, _LISTS[key], list, optional=True) or (),
+        answer=answer_text(fields, "answer"),
+        gold_answer=answer_text(fields, "gold_answer"),
+        correct=bool(fields["correct"])
+        if fields.get("correct") in (0, 1)
+        else get(fields, "correct", bool, optional=True),
+        extra=other_fields(row),
+    )
