@@ -25,8 +25,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def completion(self, body):
         prompt = body["prompt"] if "prompt" in body else "\n\n".join(turn["content"] for turn in body["messages"])
-        is_probe = body["max_tokens"] == 1 and "messages" in body
-        text = " is" if is_probe else self.server.reply(prompt, body["seed"])
+        text = self.server.reply(prompt, body["seed"])
         text, finish = text if isinstance(text, tuple) else (text, "stop")
         choice = {"text": text} if "prompt" in body else {"message": {"role": "assistant", "content": text}}
         usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": len(text.split()) + 1}

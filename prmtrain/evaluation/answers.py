@@ -62,11 +62,15 @@ class Grader:
     def __init__(self, seconds: float = _SECONDS) -> None:
         self.counts: Counter[str] = Counter()
         self._seconds = seconds
-        self._verdicts: dict[tuple[str, str], bool] = {}
+        self._verdicts: dict[tuple[str, str], bool | None] = {}
         self._process: subprocess.Popen[str] | None = None
         self._replies: queue.Queue[str] = queue.Queue()
 
     def is_right(self, answer: str, gold: str) -> bool:
+        return bool(self.verdict(answer, gold))
+
+    def verdict(self, answer: str, gold: str) -> bool | None:
+        """None when time ran out."""
         key = normal_form(answer), normal_form(gold)
         if key[0] != key[1] and key not in self._verdicts:
             self._verdicts[key] = self._ask(answer, gold)
@@ -79,7 +83,7 @@ class Grader:
                 self._process.kill()
             self._process = None
 
-    def _ask(self, answer: str, gold: str) -> bool:
+    def _ask(self, answer: str, gold: str) -> bool | None:
         process = self._process or self._start()
         assert process.stdin is not None
         process.stdin.write(json.dumps([answer, gold]) + "\n")
@@ -88,7 +92,7 @@ class Grader:
             return reply == "true\n"
         self.counts["distinct_answers_not_graded_in_time"] += 1
         self.close()
-        return False
+        return None
 
     def _start(self) -> "subprocess.Popen[str]":
         pipe = subprocess.PIPE

@@ -22,7 +22,7 @@ _KEY_NAMES = ("VLLM_API_KEY", "OPENAI_API_KEY")
 _FIRST_PAUSE = 0.5
 _LONGEST_PAUSE = 60.0
 _LARGEST_REPLY = 2**26
-_TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length", re.IGNORECASE)
+_TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length|max.model.len", re.IGNORECASE)
 
 
 class BadReply(Exception):
@@ -31,6 +31,10 @@ class BadReply(Exception):
     def __init__(self, reason: str, pause: float = 0.0) -> None:
         super().__init__(reason)
         self.pause = pause
+
+
+class BadRequest(PolicyError):
+    """The server will not take the request as it is. The message may name a field that it does not know."""
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -113,4 +117,5 @@ def _refusal(url: str, code: int, said: str, retry_after: str) -> Exception:
     if code in (408, 429) or (code >= 500 and code != 501):
         return BadReply(f"status {code} {said}".strip(), float(retry_after) if retry_after.isdecimal() else 0.0)
     advice = " Set OPENAI_API_KEY to the server's key." if code in (401, 403) else ""
-    return PolicyError(f"{url} answered {code} {said}".strip().removesuffix(".") + f".{advice}")
+    kind = BadRequest if code in (400, 422) else PolicyError
+    return kind(f"{url} answered {code} {said}".strip().removesuffix(".") + f".{advice}")

@@ -3,18 +3,19 @@
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import replace
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
 from prmtrain.errors import InputError, brief
-from prmtrain.policy.client import BadReply, Client
+from prmtrain.policy.client import BadReply, BadRequest, Client
 from prmtrain.policy.contract import Completion, PolicyError, Prompt
-from prmtrain.policy.settings import PolicySettings
+from prmtrain.policy.settings import PLACE, PolicySettings
 
-_PROBE = "Well, the sum"
-_NO_CHAT = "Use --no-chat, with the model's chat markup in --prompt if it has any."
+# By default vLLM and llama.cpp may cut off unlikely tokens, and `transformers serve` ignores the temperature unless the
+# model's own files ask for sampling. These fields are not standard, so each is dropped if a server refuses it.
+_PLAIN_SAMPLING = {"top_k": -1, "min_p": 0, "generation_config": '{"do_sample": true, "top_k": 0}'}
+_CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+_FINISHED = ("stop", "length", "eos", "eos_token", "stop_sequence")
 
 
 def served_model(settings: PolicySettings) -> str:
@@ -43,14 +44,14 @@ class ServerPolicy:
     def __init__(self, settings: PolicySettings) -> None:
         self._settings = settings.pinned()
         self._client = _client(settings)
-        self._chat = settings.chat is not False
-        self._path = "chat/completions" if self._chat else "completions"
+        self._refused: set[str] = set()  # fields that the server does not know
+        self._markup: str | None = None
+        self._lock = threading.Lock()
 
     def sample(self, prompts: Sequence[Prompt]) -> list[list[Completion]]:
-        echoes = self._chat and any(prompt.prefix for prompt in prompts) and self._echoes_prefix
         given_up = threading.Event()
         with ThreadPoolExecutor(self._settings.concurrency) as pool:
-            futures = [pool.submit(self._complete, p, seed, echoes, given_up) for p in prompts for seed in p.seeds()]
+            futures = [pool.submit(self._complete, each, seed, given_up) for each in prompts for seed in each.seeds()]
             try:
                 for future in as_completed(futures):
                     future.result()
@@ -60,71 +61,74 @@ class ServerPolicy:
         completions = (future.result() for future in futures)
         return [list(islice(completions, prompt.n)) for prompt in prompts]
 
-    def _complete(self, prompt: Prompt, seed: int, echoes: bool, given_up: threading.Event) -> Completion:
-        return self._client.ask(
-            self._path, self._body(prompt, seed), lambda reply: self._completion(reply, prompt, echoes), given_up
-        )
+    def _complete(self, prompt: Prompt, seed: int, given_up: threading.Event) -> Completion:
+        while True:
+            body = self._sampling(prompt, seed) | self._text(prompt)
+            path = "chat/completions" if "messages" in body else "completions"
+            try:
+                return self._client.ask(path, body, lambda reply: self._completion(reply, prompt), given_up)
+            except BadRequest as error:
+                refused = {name for name in (*_PLAIN_SAMPLING, *_CONTINUE) if name in body and name in str(error)}
+                if not refused:
+                    advice = " If the model has no chat template, use --no-chat." if "messages" in body else ""
+                    raise PolicyError(f"{error}{advice}") from None
+                self._refused |= refused
 
-    def _body(self, prompt: Prompt, seed: int) -> dict[str, Any]:
-        settings = self._settings
-        body = {name: getattr(settings, name) for name in ("model", "temperature", "top_p", "max_tokens")}
-        body |= {"seed": seed, "stream": False} | ({"stop": list(prompt.stop)} if prompt.stop else {})
-        if not self._chat:
-            return body | {"prompt": settings.plain_text(prompt.problem) + prompt.prefix}
-        body["messages"] = [{"role": "user", "content": settings.question(prompt.problem)}]
-        if prompt.prefix:
-            body["messages"].append({"role": "assistant", "content": prompt.prefix})
-            body |= {"continue_final_message": True, "add_generation_prompt": False}
-        return body
+    def _sampling(self, prompt: Prompt, seed: int) -> dict[str, Any]:
+        body = {name: getattr(self._settings, name) for name in ("model", "temperature", "top_p", "max_tokens")}
+        if self._settings.temperature:
+            body |= {name: value for name, value in _PLAIN_SAMPLING.items() if name not in self._refused}
+        return body | {"seed": seed, "stream": False} | ({"stop": list(prompt.stop)} if prompt.stop else {})
 
-    def _completion(self, reply: Any, prompt: Prompt, echoes: bool) -> Completion:
-        text, choice = self._text(reply)
-        if echoes:
-            text = text.removeprefix(prompt.prefix if text.startswith(prompt.prefix) else prompt.prefix.strip())
-        tokens = _usage(reply, "completion_tokens")
+    def _text(self, prompt: Prompt) -> dict[str, Any]:
+        if self._settings.chat is False:
+            return {"prompt": self._settings.plain_text(prompt.problem) + prompt.prefix}
+        question = self._settings.question(prompt.problem)
+        turns = [{"role": "user", "content": question}]
+        if not prompt.prefix:
+            return {"messages": turns}
+        if self._refused.isdisjoint(_CONTINUE):
+            return {"messages": [*turns, {"role": "assistant", "content": prompt.prefix}], **_CONTINUE}
+        # Such a server would close the turn and answer afresh, so that every step got the same label.
+        with self._lock:
+            self._markup = self._markup or _chat_markup(str(self._settings.model), self._client.address)
+        return {"prompt": self._markup.replace(PLACE, question) + prompt.prefix}
+
+    def _completion(self, reply: Any, prompt: Prompt) -> Completion:
+        try:
+            choice = reply["choices"][0]
+            text = choice["message"].get("content") if "message" in choice else choice["text"]
+            # Half of a surrogate pair, from a character that was split between tokens, could not be saved as text.
+            text = ("" if text is None else text).encode(errors="replace").decode()
+            tokens = int((reply.get("usage") or {}).get("completion_tokens") or 0)
+        except (AttributeError, KeyError, IndexError, TypeError, ValueError):
+            raise BadReply(f"the reply holds no completion: {self._client.quote(reply)}") from None
+        if (reason := choice.get("finish_reason")) not in _FINISHED:
+            raise BadReply(f"the completion was cut off (finish_reason: {self._client.quote(reason)})")
         if not text and not tokens:  # a model that ends at once still spends a token on that
             raise BadReply("the completion is empty")
+        if "message" in choice and "timings" in reply:  # llama.cpp repeats the start of the turn
+            text = text.removeprefix(prompt.prefix if text.startswith(prompt.prefix) else prompt.prefix.strip())
         if (kept := prompt.before_stop(text)) is not None:
             return Completion(kept, "stop", tokens)
-        if choice["finish_reason"] == "length":
+        if reason == "length":
             return Completion(text, "length", tokens)
         stopped = isinstance(choice["stop_reason"], str) if "stop_reason" in choice else bool(prompt.stop and text)
         return Completion(text, "stop" if stopped else "end", tokens)
 
-    def _text(self, reply: Any) -> tuple[str, dict[str, Any]]:
-        try:
-            choice = reply["choices"][0]
-            text = choice["message"].get("content") if self._chat else choice["text"]
-        except (AttributeError, KeyError, IndexError, TypeError):
-            raise BadReply(f"the reply holds no completion: {self._client.quote(reply)}") from None
-        if (reason := choice.get("finish_reason")) not in ("stop", "length", "eos", "eos_token", "stop_sequence"):
-            raise BadReply(f"the completion was cut off (finish_reason: {self._client.quote(reason)})")
-        if not isinstance(text, str | None):
-            raise BadReply(f"the completion is not text: {self._client.quote(text)}")
-        # Half of a surrogate pair, from a character that was split between tokens, could not be saved as text.
-        return (text or "").encode(errors="replace").decode(), choice
 
-    @cached_property
-    def _echoes_prefix(self) -> bool:
-        """Whether replies repeat the prefix. Also makes sure that the server goes on from a prefix at all.
+def _chat_markup(model: str, address: str) -> str:
+    """All that comes before the reply, from the model's own tokenizer, less the first token if the server adds it."""
+    from prmtrain.model.load import ModelSource
 
-        One that closes the turn and opens another would answer afresh, and every step would get the same label. The
-        markup for that takes 3 tokens or more, beyond the prefix's own 4.
-        """
-        question = Prompt("What is 2 + 2?")
-        (_, without), (text, with_prefix) = (self._probe(p) for p in (question, replace(question, prefix=_PROBE)))
-        if without and with_prefix and not 0 < with_prefix - without <= 6:
-            raise PolicyError(f"{self._client.address} does not continue a reply that is already begun. {_NO_CHAT}")
-        return text.startswith(_PROBE)
-
-    def _probe(self, prompt: Prompt) -> tuple[str, int]:
-        body = self._body(prompt, 0) | {"max_tokens": 1}
-        try:
-            return self._client.ask(self._path, body, lambda r: (self._text(r)[0], _usage(r, "prompt_tokens")))
-        except PolicyError as error:
-            raise PolicyError(f"{error} If it cannot continue a chat: {_NO_CHAT}") from None
-
-
-def _usage(reply: Any, name: str) -> int:
-    usage = reply.get("usage")
-    return count if isinstance(usage, dict) and isinstance(count := usage.get(name), int) else 0
+    try:
+        tokenizer = ModelSource(model).tokenizer
+        turns = [{"role": "user", "content": PLACE}]
+        markup = str(tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+    except ValueError:
+        raise PolicyError(
+            f"{address} cannot continue a reply in a chat, and no chat template of {model} is to be had here. "
+            "Use --no-chat, with the model's chat markup in --prompt if it has any."
+        ) from None
+    adds_start = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+    return markup.removeprefix(str(tokenizer.bos_token)) if adds_start else markup
