@@ -1,0 +1,1 @@
+"""Labels for lines of Python, by mutation testing."""
