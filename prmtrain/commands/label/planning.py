@@ -1,0 +1,108 @@
+"""Rate the actions of PDDL plans, or of candidates along an optimal plan, with an optimal planner."""
+
+import glob
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+from prmtrain.commands.label.options import add_inputs, add_run_options, at_least, label, read_items
+from prmtrain.errors import InputError, reject
+from prmtrain.files import user_path
+from prmtrain.labelling.planning import bundled
+from prmtrain.labelling.planning.items import file_item, generated_items, read_pddl, row_item
+from prmtrain.labelling.planning.sentences import read_templates
+from prmtrain.labelling.planning.text import checked_pddl
+from prmtrain.labelling.runner import Item, require
+
+_BUNDLED = ", ".join(bundled.GENERATORS)
+_SIZE = 5
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_inputs(parser, "rows with `domain`, `problem` and perhaps `steps`, or .pddl problem files", required=False)
+    parser.add_argument(
+        "--domain", metavar="FILE", help=f"for problem files and rows that have none: a PDDL file, or one of {_BUNDLED}"
+    )
+    parser.add_argument(
+        "--generate", type=at_least(1), metavar="N", help="make N problems of --domain, or of each bundled one in turn"
+    )
+    parser.add_argument(
+        "--size", type=int, metavar="N", help=f"the blocks, towns or islands of a generated problem (default: {_SIZE})"
+    )
+    parser.add_argument(
+        "--candidates",
+        type=at_least(0),
+        default=4,
+        metavar="N",
+        help="for a problem with no steps, the actions to rate beside each of an optimal plan's (default: 4)",
+    )
+    parser.add_argument("--templates", metavar="FILE", help="YAML with a sentence for each action and predicate")
+    parser.add_argument("--no-rules", action="store_true", help="leave the actions' rules out of the problem's text")
+    add_run_options(parser, time_limit=120)
+
+
+def run(arguments: Namespace) -> None:
+    require("planning", "unified_planning", "up_fast_downward", "fast_downward")
+    from prmtrain.labelling.planning.labeller import Planning
+
+    counts: Counter[str] = Counter()
+    templates = read_templates(user_path(arguments.templates)).model_dump() if arguments.templates else None
+    items = _generated(arguments) if arguments.generate else _given(arguments, counts)
+    label(Planning(arguments.candidates, not arguments.no_rules, templates), items, arguments, counts)
+
+
+def _generated(arguments: Namespace) -> list[Item]:
+    size = _SIZE if arguments.size is None else arguments.size
+    if arguments.inputs:
+        raise InputError("give INPUT or --generate, not both.")
+    if arguments.domain not in (None, *bundled.GENERATORS):
+        raise InputError(f"--generate has no generator for {arguments.domain}; --domain must be one of {_BUNDLED}.")
+    if not bundled.SMALLEST <= size <= bundled.LARGEST:
+        raise InputError(f"--size must be from {bundled.SMALLEST} to {bundled.LARGEST}, not {size}.")
+    names = [arguments.domain] if arguments.domain else list(bundled.GENERATORS)
+    return generated_items(names, arguments.generate, size, arguments.seed)
+
+
+def _given(arguments: Namespace, counts: Counter[str]) -> list[Item]:
+    if not arguments.inputs:
+        raise InputError("give INPUT, or --generate N.")
+    if arguments.size is not None:
+        raise InputError("--size goes with --generate.")
+    domain, items = _domain(arguments.domain), []
+    for name in arguments.inputs:
+        if not name.lower().endswith(".pddl"):
+            items += read_items(arguments, counts, partial(row_item, domain=domain), paths=[name])
+            continue
+        if domain is None:
+            raise InputError(f"{name} needs its domain. Give --domain FILE.")
+        for path in _problem_files(name, user_path(arguments.domain)):
+            counts["files_read"] += 1
+            try:
+                items.append(file_item(path, domain))
+            except InputError as error:
+                reject(f"{path}: {error}.", arguments.on_invalid)
+                counts["invalid_files_skipped"] += 1
+    return items
+
+
+def _domain(name: str | None) -> str | None:
+    if name is None:
+        return None
+    if name in bundled.GENERATORS:
+        return checked_pddl(bundled.domain_text(name), "domain")
+    if not user_path(name).exists():
+        raise InputError(f"--domain {name}: no such file, and not one of {_BUNDLED}.")
+    try:
+        return read_pddl(user_path(name), "domain")
+    except InputError as error:
+        raise InputError(f"{name}: {error}.") from None
+
+
+def _problem_files(name: str, domain: Path) -> list[Path]:
+    """`folder/*.pddl` usually matches the domain too, which is no problem file."""
+    path = user_path(name)
+    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not matches:
+        raise InputError(f"{name}: no such file.")
+    return [match for match in matches if match.resolve() != domain.resolve()]

@@ -1,0 +1,1 @@
+"""Ratings for the actions of a PDDL plan, by an optimal planner."""

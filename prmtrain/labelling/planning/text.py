@@ -1,0 +1,38 @@
+"""What is checked of PDDL text before any parser sees it."""
+
+import re
+
+from prmtrain.errors import InputError, brief
+
+MAX_DEPTH = 32  # of brackets; the parser takes some twenty stack frames for each
+
+
+def checked_pddl(text: str, kind: str) -> str:
+    """The text of a "domain" or "problem" without its comments, on the same lines."""
+    text = re.sub(r";.*", "", re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
+    text = re.sub(r"[^\S\n]", " ", text)
+    if not re.match(rf"\s*\(\s*define\s*\(\s*{kind}\b", text, re.IGNORECASE):
+        raise InputError(f"the {kind} must be PDDL text that begins `(define ({kind}`, not {brief(text.strip())}")
+    opened: list[int] = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if odd := re.search(r"[^ -~]", line):
+            raise InputError(f"the {kind} has the character {odd[0]!a} at its line {number}, but PDDL is ASCII")
+        for bracket in re.findall(r"[()]", line):
+            if bracket == "(":
+                opened.append(number)
+            elif not opened:
+                raise InputError(f"the {kind} has a `)` too many at its line {number}")
+            else:
+                opened.pop()
+            if len(opened) > MAX_DEPTH:
+                raise InputError(f"the {kind} is nested more than {MAX_DEPTH} deep at its line {number}")
+    if opened:
+        raise InputError(f"the {kind} never closes the `(` at its line {opened[-1]}")
+    return text
+
+
+def check_pair(domain: str, problem: str) -> None:
+    defined = re.search(r"\(\s*domain\s+([^\s()]+)", domain.lower())
+    wanted = re.search(r"\(\s*:domain\s+([^\s()]+)", problem.lower())
+    if defined and wanted and defined[1] != wanted[1]:
+        raise InputError(f"the problem is for the domain {brief(wanted[1])}, but the domain is {brief(defined[1])}")
