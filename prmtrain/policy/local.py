@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Any
 
 import torch
+import transformers
 
 from prmtrain.config.load import read_yaml
 from prmtrain.encoding.pieces import PieceTokenizer
@@ -47,11 +48,12 @@ class LocalPolicy:
             raise InputError(f"{source.name} has no chat template. Use --no-chat.")
         self._start = [] if self._chat else PieceTokenizer(tokenizer).bos_ids()
         self._device = default_device()
+        transformers.logging.disable_progress_bar()  # it would break ours
         model = source.model(None, dtype=torch.bfloat16 if prefers_bf16(self._device) else torch.float32)
         self._model: Any = model.to(self._device).eval()  # type: ignore[arg-type]
         self._takes = set(inspect.signature(model.forward).parameters)
-        if "past_key_values" not in self._takes:
-            raise InputError(f"{source.name} keeps no key-value cache. Serve it, and give the server's address.")
+        if "cache" not in self._takes:
+            raise InputError(f"{source.name} keeps no cache. Serve it, and give the server's address.")
         ends = self._model.generation_config.eos_token_id
         self._ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
         self._window = getattr(source.config.get_text_config(), "max_position_embeddings", None) or float("inf")
@@ -113,8 +115,8 @@ class LocalPolicy:
     def _forward(self, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
         optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :], "logits_to_keep": 1}
         taken = {name: value for name, value in optional.items() if name in self._takes}
-        output = self._model(input_ids=ids, attention_mask=mask, past_key_values=cache, use_cache=True, **taken)
-        return output.logits[:, -1, : len(self._tokenizer)].float(), output.past_key_values
+        output = self._model(input_ids=ids, attention_mask=mask, cache=cache, use_cache=True, **taken)
+        return output.logits[:, -1, : len(self._tokenizer)].float(), output.cache
 
     def _draw(self, logits: torch.Tensor, rows: list[_Row]) -> list[int]:
         if not logits.amax(-1).isfinite().all():
