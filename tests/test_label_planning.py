@@ -119,6 +119,20 @@ def test_spellings_of_an_action(text):
     assert read_action(text) == ("stack", "a", "b")
 
 
+def test_comments_are_no_steps_and_prose_is_a_wrong_one():
+    result = results(BLOCKS, SWAP, ["", *SWAP_PLAN, "; cost = 4"])[-1]
+    assert (result.traces[0].correct, result.counts["blank_or_comment_steps_left_out"]) == (True, 2)
+    trace = rated(BLOCKS, SWAP, ["Let me think."])
+    assert (trace.steps, trace.labels) == (("Let me think.",), (0.0,))
+
+
+def test_every_object_is_of_type_object_and_names_may_be_shared():
+    domain = """(define (domain d) (:requirements :typing) (:types cup - thing) (:predicates (wash ?x))
+      (:action wash :parameters (?x) :precondition () :effect (wash ?x)))"""
+    problem = "(define (problem p) (:domain d) (:objects cup - cup mug) (:init) (:goal (wash mug)))"
+    assert rated(domain, problem, ["(wash mug)"]).correct
+
+
 def test_an_empty_list_is_a_plan():
     unsolved, solved = rated(BLOCKS, SWAP, []), rated(BLOCKS, SWAP.replace("(on b a)", "(on a b)"), [])
     assert [(trace.labels, trace.correct) for trace in (unsolved, solved)] == [((0.0,), False), ((1.0,), True)]
@@ -217,10 +231,11 @@ def nested(depth):
         (BLOCKS, SWAP.replace("(on b a)", "(on b z)"), "the problem cannot be read (Found invalid expression: z"),
         (BLOCKS.replace(":effect", ":efect"), SWAP, "the domain cannot be read"),
         (LAMPS.replace("(not (broken ?l))", "(> (effort ?l) 1)"), HALL, "numeric conditions"),
+        (LAMPS.replace("main - lamp", "main - (either lamp)"), HALL, "uses `either`"),
         (LAMPS, HALL.replace("minimize", "maximize"), "a metric other than"),
         (LAMPS, HALL.replace("(effort a) 1", "(effort a) 1.5"), "not a whole number"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_bad_pddl_names_its_cause(domain, problem, cause):
     with pytest.raises(InputError, match=re.escape(cause)):

@@ -71,7 +71,7 @@ def _given(arguments: Namespace, counts: Counter[str]) -> list[Item]:
         raise InputError("--size goes with --generate.")
     domain, items = _domain(arguments.domain), []
     for name in arguments.inputs:
-        if not name.lower().endswith(".pddl"):
+        if not _is_pddl(name):
             items += read_items(arguments, counts, partial(row_item, domain=domain), paths=[name])
             continue
         if domain is None:
@@ -84,6 +84,15 @@ def _given(arguments: Namespace, counts: Counter[str]) -> list[Item]:
                 reject(f"{path}: {error}.", arguments.on_invalid)
                 counts["invalid_files_skipped"] += 1
     return items
+
+
+def _is_pddl(name: str) -> bool:
+    if name.lower().endswith(".pddl"):
+        return True
+    if not user_path(name).is_file():
+        return False
+    with user_path(name).open(encoding="utf-8-sig", errors="replace") as stream:
+        return stream.read(1024).lstrip().startswith(("(", ";"))
 
 
 def _domain(name: str | None) -> str | None:

@@ -80,7 +80,7 @@ def _bridges(islands: list[str], rng: random.Random) -> _Parts:
     gems = {f"g{n}": island for n, island in enumerate(rng.sample(route, len(islands) // 2), 1)}
     initial = [*_both_ways("stone", stone), *_both_ways("rope", rope), ("walker-on", route[0])]
     initial += [("gem-on", gem, island) for gem, island in gems.items()]
-    goal = [*(("gathered", gem) for gem in gems), ("walker-on", route[-1])]
+    goal: list[Atom] = [*(("gathered", gem) for gem in gems), ("walker-on", route[-1])]
     return f"{' '.join(sorted(islands))} - island {' '.join(gems)} - gem", initial, goal
 
 

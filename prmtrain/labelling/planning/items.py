@@ -70,5 +70,11 @@ def generated_items(names: Sequence[str], count: int, size: int, seed: int) -> l
     for index in range(count):
         name = names[index % len(names)]
         problem = bundled.generate(name, size, random.Random(f"{seed}:{name}:{index}"))
-        items.append(Item(f"{name}-{index}", Job(domains[name], problem), f"generated problem {index}"))
+        items.append(
+            Item(
+                f"{name}-{index}",
+                Job(domains[name], problem, extra={"pddl_problem": problem}),
+                f"generated problem {index}",
+            )
+        )
     return items

@@ -46,10 +46,12 @@ class Planning(Labeller):
         task = parse_task(job.domain, job.problem)
         writer = Writer(task, fitting_templates(task) if self.templates is None else Templates(**self.templates))
         page = _Page(writer, writer.problem(rules=self.rules), job.extra)
+        steps = [step for step in job.steps or () if step.partition(";")[0].strip()]  # a plan file ends in a comment
+        page.counts["blank_or_comment_steps_left_out"] = len(job.steps or ()) - len(steps)
         with tempfile.TemporaryDirectory(prefix="prmtrain-planning-") as scratch:
             planner = Planner(task, job.domain, job.problem, Path(scratch))
-            if job.steps:
-                yield from _rate_plan(planner, job.steps, page)
+            if steps:
+                yield from _rate_plan(planner, steps, page)
             elif job.steps is not None or task.solved(task.initial):
                 yield _empty_plan(task.solved(task.initial), page)
             elif math.isinf(planner.distance(task.initial)):
@@ -68,10 +70,15 @@ class _Page:
     counts: Counter[str] = field(default_factory=Counter)
 
     def trace(self, steps: Sequence[str], ratings: Sequence[str | None], correct: bool | None, **record: Any) -> Trace:
-        sentences = [self.writer.step(action) if (action := read_action(step)) else step for step in steps]
+        sentences = list(map(self._sentence, steps))
         labels = [None if name is None else RATINGS[name] for name in ratings]
         record = {"actions": list(steps)} | {key: value for key, value in record.items() if value is not None}
         return Trace(self.problem, sentences, labels, correct=correct, extra=self.extra | {"labelling": record})
+
+    def _sentence(self, step: str) -> str:
+        """Prose stays as it is."""
+        action = read_action(step)
+        return self.writer.step(action) if action and ("(" in step or action[0] in self.writer.task.schemas) else step
 
     def count(self, rating: str) -> str:
         self.counts[f"actions_{rating.replace(' ', '_')}"] += 1
@@ -80,8 +87,9 @@ class _Page:
 
 def _empty_plan(solved: bool, page: _Page) -> Result:
     """A trace needs a step, so it gets the claim that an empty plan makes."""
-    extra = page.extra | {"labelling": {"actions": []}}
-    return Result([Trace(page.problem, [NO_ACTION], [float(solved)], correct=solved, extra=extra)], {"empty_plans": 1})
+    extra: dict[str, Any] = page.extra | {"labelling": {"actions": []}}
+    page.counts["empty_plans"] += 1
+    return Result([Trace(page.problem, [NO_ACTION], [float(solved)], correct=solved, extra=extra)], page.counts)
 
 
 def _rate_plan(planner: Planner, steps: Sequence[str], page: _Page) -> Iterator[Result]:

@@ -34,13 +34,12 @@ def parse_task(domain: str, problem: str) -> Task:
     if parsed.trajectory_constraints:
         raise _unsupported("constraints")
     values = {_atom(atom): value for atom, value in parsed.explicit_initial_values.items()}
+    members = {kind.name: tuple(thing.name for thing in parsed.objects(kind)) for kind in parsed.user_types}
     return Task(
         schemas={action.name: _schema(action, parsed.quality_metrics) for action in parsed.actions},
         predicates={fluent.name: tuple(parameter.name for parameter in fluent.signature) for fluent in parsed.fluents},
         objects={thing.name: thing.type.name for thing in parsed.all_objects},
-        members=_Members(
-            {kind.name: tuple(thing.name for thing in parsed.objects(kind)) for kind in parsed.user_types}
-        ),
+        members=_Members(members, object=tuple(thing.name for thing in parsed.all_objects)),
         initial=frozenset(atom for atom, value in values.items() if value.is_true()),
         goal=Condition("and", tuple(map(_condition, parsed.goals))),
         numbers={atom: _number(value) for atom, value in values.items() if not value.is_bool_constant()},
@@ -57,6 +56,8 @@ def _read(domain: str, problem: str | None) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             return PDDLReader().parse_problem_string(domain, problem)
+    except KeyError as error:
+        raise InputError(f"it needs the type {error}, which the domain does not declare or use") from None
     except Exception as error:  # bad input raises anything from SyntaxError to IndexError
         cause = re.sub(r"\s*\(at char \d+\),?", "", " ".join(str(error).split()))
         raise InputError(cause[:300].rstrip(".") or type(error).__name__) from None

@@ -13,6 +13,8 @@ def checked_pddl(text: str, kind: str) -> str:
     text = re.sub(r"[^\S\n]", " ", text)
     if not re.match(rf"\s*\(\s*define\s*\(\s*{kind}\b", text, re.IGNORECASE):
         raise InputError(f"the {kind} must be PDDL text that begins `(define ({kind}`, not {brief(text.strip())}")
+    if unsupported := re.search(r"\(\s*(:derived|either|:durative-action)\s", text, re.IGNORECASE):
+        raise InputError(f"the {kind} uses `{unsupported[1]}`, which is not supported")
     opened: list[int] = []
     for number, line in enumerate(text.split("\n"), 1):
         if odd := re.search(r"[^ -~]", line):
