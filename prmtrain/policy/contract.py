@@ -38,7 +38,7 @@ class Completion:
     """`text` holds neither the prefix nor the stop string. `tokens` is 0 if a server does not count them.
 
     `finish` says whether the model ended its reply, wrote a stop string, or ran out of tokens. Some servers do not
-    tell the first two apart; then it is "stop" whenever there were stop strings and the text is not empty.
+    tell the first two apart; with stop strings, the end then shows as "stop", and next as an empty "end".
     """
 
     text: str

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -62,8 +63,16 @@ class ServerPolicy:
         return [list(islice(completions, prompt.n)) for prompt in prompts]
 
     def _complete(self, prompt: Prompt, seed: int, given_up: threading.Event) -> Completion:
+        completion = self._request(prompt, seed, given_up)
+        # A caller that goes on step by step learns of the end from an empty step, so there the doubt must be settled.
+        if completion.finish == "stop" and not completion.text:
+            first = self._request(replace(prompt, stop=()), seed, given_up, max_tokens=1)
+            return completion if first.text else replace(completion, finish="end")
+        return completion
+
+    def _request(self, prompt: Prompt, seed: int, given_up: threading.Event, **changes: Any) -> Completion:
         while True:
-            body = self._sampling(prompt, seed) | self._text(prompt)
+            body = self._sampling(prompt, seed) | self._text(prompt) | changes
             path = "chat/completions" if "messages" in body else "completions"
             try:
                 return self._client.ask(path, body, lambda reply: self._completion(reply, prompt), given_up)
@@ -113,7 +122,7 @@ class ServerPolicy:
             return Completion(kept, "stop", tokens)
         if reason == "length":
             return Completion(text, "length", tokens)
-        stopped = isinstance(choice["stop_reason"], str) if "stop_reason" in choice else bool(prompt.stop and text)
+        stopped = isinstance(choice["stop_reason"], str) if "stop_reason" in choice else bool(prompt.stop)
         return Completion(text, "stop" if stopped else "end", tokens)
 
 

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from prmtrain.config.section import flatten
 from prmtrain.errors import InputError, brief
 from prmtrain.files import try_lock
 from prmtrain.labelling.runner.workers import Outcome
@@ -95,7 +94,7 @@ def open_progress(path: Path, run: Mapping[str, Any]) -> Iterator[Progress]:
 def _change(stored: dict[str, Any], header: dict[str, Any]) -> str | None:
     if stored["format_version"] != FORMAT_VERSION:
         return f"it has format version {brief(stored['format_version'])}, from another release of prmtrain"
-    old, new = flatten(stored), flatten(header)
+    old, new = _flat(stored), _flat(header)
     changed = [key for key in {**new, **old} if old.get(key) != new.get(key)]
     if "input" in changed and "method" not in changed:
         return "the input has changed"
@@ -104,3 +103,10 @@ def _change(stored: dict[str, Any], header: dict[str, Any]) -> str | None:
     return "; ".join(
         f"{key.removeprefix('settings.')} was {brief(old.get(key))} and is now {brief(new.get(key))}" for key in named
     )
+
+
+def _flat(values: dict[str, Any], within: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= _flat(value, f"{within}{key}.") if isinstance(value, dict) else {within + key: value}
+    return flat

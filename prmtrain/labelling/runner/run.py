@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from tqdm.auto import tqdm
-
 from prmtrain.errors import InputError, reject
 from prmtrain.files import open_output, user_path, write_row
 from prmtrain.labelling.runner.contract import RECORD, RECORD_FORMAT_VERSION, Item, Labeller, as_json, digest
@@ -89,6 +87,8 @@ def _in_order(
     labeller: Labeller, items: Sequence[Item], seeds: Iterable[int], options: RunOptions, progress: Progress
 ) -> Generator[Outcome, None, None]:
     """Do what `progress` lacks, and add it as it finishes."""
+    from tqdm.auto import tqdm  # not in the workers, which would start more slowly
+
     if progress:
         logger.info("Continuing: %d of %d items are finished.", len(progress), len(items))
         for index in filter(progress.__contains__, range(len(items))):
