@@ -52,7 +52,7 @@ def generated(problems: int, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="the folder that holds pddl/blocksworld/gpt4_plans.json")
-    parser.add_argument("--problems", type=int, default=10, help="to generate for each bundled domain")
+    parser.add_argument("--problems", type=int, default=6, help="to generate for each bundled domain")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if arguments.data:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from prmtrain.data.formats.base import get
 from prmtrain.data.rows import Row
 from prmtrain.labelling.code.execute import Outcome, run_tests
 from prmtrain.labelling.code.mutations import Mutant, mutants
@@ -26,7 +25,7 @@ _PATIENCE = 10
 def code_item(row: Row) -> Item:
     problem = read_problem(row.fields)
     key = next((key for key in ("id", "task_id") if row.fields.get(key) is not None), None)
-    name = row.default_id if key is None else get(row.fields, key, int if type(row.fields[key]) is int else str)
+    name = row.default_id if key is None else row.fields[key]
     return Item(name, problem, row.origin)
 
 

@@ -30,7 +30,7 @@ def checked_pddl(text: str, kind: str) -> str:
                 raise InputError(f"the {kind} is nested more than {MAX_DEPTH} deep at its line {number}")
     if opened:
         raise InputError(f"the {kind} never closes the `(` at its line {opened[-1]}")
-    return text
+    return text.rstrip()
 
 
 def check_pair(domain: str, problem: str) -> None:
