@@ -1,18 +1,16 @@
 """Make step labels with a verifier or with rollouts, as traces that `train` takes."""
 
 from argparse import ArgumentParser, Namespace
-from importlib import import_module
-from importlib.util import find_spec
 
+from prmtrain.commands.label import code, isabelle, logic, planning, rollouts
 from prmtrain.errors import suggest
 
-_NAMES = ("logic", "isabelle", "code", "planning", "rollouts")
-COMMANDS = {name: import_module(f"{__name__}.{name}") for name in _NAMES if find_spec(f"{__name__}.{name}")}
+_COMMANDS = {"logic": logic, "isabelle": isabelle, "code": code, "planning": planning, "rollouts": rollouts}
 
 
 def configure(parser: ArgumentParser) -> None:
     subparsers = parser.add_subparsers(title="labellers", metavar="LABELLER", required=True)
-    for name, command in COMMANDS.items():
+    for name, command in _COMMANDS.items():
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         subparser.set_defaults(command="label", labeller=name)
         command.configure(subparser)
@@ -29,4 +27,4 @@ def parse(parser: ArgumentParser, argv: list[str]) -> Namespace:
 
 
 def run(arguments: Namespace) -> None:
-    COMMANDS[arguments.labeller].run(arguments)
+    _COMMANDS[arguments.labeller].run(arguments)

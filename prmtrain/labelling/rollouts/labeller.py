@@ -4,13 +4,14 @@ The rollouts from a step depend on the seed, the problem and the steps so far. S
 share, and both searches see the same rollouts.
 """
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from prmtrain.errors import InputError
+from prmtrain.errors import InputError, brief
 from prmtrain.evaluation.answers import Grader
 from prmtrain.labelling.rollouts.estimates import Estimate, labels_of, next_step
 from prmtrain.labelling.rollouts.outcomes import final_answer, is_right, stated_answer
@@ -20,8 +21,11 @@ from prmtrain.labelling.runner.contract import RECORD, digest
 from prmtrain.policy import Completion, Policy, PolicySettings, Prompt
 from prmtrain.types import Trace
 
+logger = logging.getLogger(__name__)
+
 _MEANINGS = {
-    "hard": "true: the policy reached the gold answer from this step or a later one; false: no rollout from it did",
+    "hard": "true: the policy reached the gold answer from this step; false: no rollout from it did",
+    "binary": "true: the policy reached the gold answer from this step or a later one; false: no rollout from it did",
     "soft": "the share of the policy's rollouts from this step that reached the gold answer",
 }
 
@@ -37,11 +41,8 @@ class Rollouts(Labeller):
     seed: int = field(default=0, compare=False)  # the run's, which the runner records
 
     def describe(self) -> dict[str, Any]:
-        meaning = _MEANINGS[self.labels]
-        return {
-            "method": "rollouts",
-            "meaning": meaning if self.search == "binary" else meaning.replace(" or a later one", ""),
-        }
+        kind = "binary" if (self.labels, self.search) == ("hard", "binary") else self.labels
+        return {"method": "rollouts", "meaning": _MEANINGS[kind]}
 
     def start(self) -> None:
         _ = self._policy
@@ -122,9 +123,11 @@ class Rollouts(Labeller):
     def _sample(self, prompts: list[Prompt], counts: Counter[str]) -> list[list[Completion]]:
         try:
             return self._policy.sample(prompts)
-        except InputError:  # one prefix is too long, and the others may not be
+        except InputError as error:  # one prefix is too long, and the others may not be
             if len(prompts) > 1:
                 return [self._sample([prompt], counts)[0] for prompt in prompts]
+            if not counts["prefixes_too_long_for_the_policy"]:
+                logger.warning("No rollouts from a step of %s: %s", brief(prompts[0].problem), error)
             counts["prefixes_too_long_for_the_policy"] += 1
             return [[]]
 
