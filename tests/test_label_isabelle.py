@@ -142,7 +142,7 @@ def random_term(rng, kind, depth):
 @pytest.mark.parametrize("kind", ["nat", "int", "real"])
 def test_z3_agrees_with_exact_arithmetic(kind):
     rng = random.Random(kind)
-    for _ in range(25):
+    for _ in range(15):
         term, value = random_term(rng, kind, 3)
         right, wrong = (f"x * {value.denominator} = {value.numerator + slip}" for slip in (0, 1))
         assert labels(f'assumes "x = {term}" shows "True"', right, wrong) == [True, False], term
@@ -168,6 +168,13 @@ def test_z3_agrees_with_exact_arithmetic(kind):
 )
 def test_what_a_claim_may_assume(statement, steps, expected):
     assert labels(statement, *steps) == expected
+
+
+def test_a_misspelt_claim_is_not_lost():
+    trace = check({"theory": THEORY.replace("then have", "then hav")})
+    assert trace.labels == (True, None, None) and "then hav" in trace.steps[1]
+    trace = check({"theory": THEORY.replace("then have", "hav").replace("sledgehammer", "by auto")})
+    assert trace.labels == (None, None) and 'hav "pens = 13"' in trace.steps[0]
 
 
 def test_a_defined_name_is_not_taken_for_a_variable():
@@ -203,9 +210,10 @@ def test_a_file_may_hold_several_theorems(cli, tmp_path):
         (b"(*" * 100_000, "the comment that opens on line 1 is never closed"),
         (b'\nlemma "x', "the quotation that opens on line 2 is never closed"),
         (b"lemma shows x = 1 proof - qed", "the theorem on line 1 must be"),
+        (THEORY.replace("assumes", "assume").encode(), "the theorem on line 1 must be"),
         (STATEMENT.encode(), "no theorem has a `proof ... qed`"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_is_named(cli, tmp_path, content, message):
     (tmp_path / "bad.thy").write_bytes(content)

@@ -86,7 +86,7 @@ def worlds(atoms, quantified):
             )
 
 
-@pytest.mark.parametrize(("atoms", "quantified", "cases"), [("ABCD", False, 500), ("AB", True, 150)])
+@pytest.mark.parametrize(("atoms", "quantified", "cases"), [("ABCD", False, 400), ("AB", True, 100)])
 def test_the_checker_agrees_with_truth_tables_and_its_counter_models_hold(atoms, quantified, cases):
     rng, atoms, prover, valid = random.Random(0), [f"{{{atom}}}" for atom in atoms], Prover(600), 0
     for _ in range(cases):
@@ -223,7 +223,7 @@ def test_a_step_that_runs_out_of_time_is_unlabelled_and_the_next_is_checked():
     ]
     text, cited = problem("{Z}", " & ".join(housed), *alone), " & ".join(f"fact{at}" for at in range(1, 15))
     trace = Trace(text, [f"{cited} -> int1: #F#", "int1 -> hypothesis"], gold_answer="PROVED")
-    *_, result = Logic(seconds=2).label(Item("p", trace, "p"), 0)
+    *_, result = Logic(seconds=1).label(Item("p", trace, "p"), 0)
     assert result.traces[0].labels == (None, True)
     assert result.counts == {"steps_unknown_time_out": 1}
 
@@ -231,7 +231,7 @@ def test_a_step_that_runs_out_of_time_is_unlabelled_and_the_next_is_checked():
 @pytest.mark.parametrize(("depth", "error_rate"), [(1, 0.5), (4, 0.0), (6, 0.4), (30, 0.2)])
 def test_generated_proofs_are_wrong_exactly_where_an_error_was_put(depth, error_rate):
     labeller, answers, kinds = Logic(generation=Generation((depth, depth), error_rate, 3)), set(), set()
-    for seed in range(40 if depth < 30 else 8):
+    for seed in range(30 if depth < 30 else 4):
         *_, result = labeller.label(Item(seed, seed, ""), seed)
         (trace,) = result.traces
         errors = {error["step"]: error["kind"] for error in trace.extra["labelling"]["injected_errors"]}

@@ -22,7 +22,7 @@ def parse(grammar: str, text: str) -> Node:
     try:
         tree = _parser(grammar).parse(text)
     except UnexpectedCharacters as error:
-        raise Unreadable(f"unexpected {error.char!r} at character {error.pos_in_stream + 1}") from None
+        raise Unreadable(f"unexpected {error.char!r} at character {(error.pos_in_stream or 0) + 1}") from None
     except UnexpectedToken as error:
         if error.token.type == "$END":
             raise Unreadable("it ends too early") from None

@@ -1,12 +1,14 @@
 """Z3 for one item. Queries are SMT-LIB text, which Z3 reads several times faster than its Python API builds terms."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import z3
 
 from prmtrain.labelling.verdicts import VALID, Verdict
+
+Describe = Callable[[Any], Mapping[str, Any]]
 
 _LONGEST_WAIT_MS = 2**31 - 1
 
@@ -20,14 +22,25 @@ class Prover:
     def __init__(self, seconds: float, *, arithmetic: bool = False) -> None:
         self._deadline = time.monotonic() + seconds
         self._context = z3.Context()
-        # The full solver first substitutes known values, which makes most word problems linear. It is slower to start.
-        self._solver = z3.Solver if arithmetic else z3.SimpleSolver
+        self._shared = None if arithmetic else z3.SimpleSolver(ctx=self._context)
+        self._declared: set[str] = set()
 
-    def refute(self, query: str, describe: Callable[[Any], Mapping[str, Any]] | None = None) -> Verdict:
-        """Valid if the query has no model. Otherwise `describe` turns Z3's model into the counter-model."""
-        solver = self._solver(ctx=self._context)
+    def refute(self, declarations: Sequence[str], facts: Sequence[str], describe: Describe | None = None) -> Verdict:
+        """Valid if the facts have no model. Otherwise `describe` turns Z3's model into the counter-model."""
+        assertions = [f"(assert {fact})" for fact in facts]
+        if self._shared is None:
+            # A new solver first substitutes known values, which makes most word problems linear.
+            return self._solve(z3.Solver(ctx=self._context), [*declarations, *assertions], describe)
+        new = [line for line in declarations if line not in self._declared]  # they outlast `pop`
+        self._declared.update(new)
+        self._shared.push()
+        verdict = self._solve(self._shared, [*new, *assertions], describe)
+        self._shared.pop()
+        return verdict
+
+    def _solve(self, solver: Any, lines: list[str], describe: Describe | None) -> Verdict:
         solver.set("timeout", int(max(1, min(500 * (self._deadline - time.monotonic()), _LONGEST_WAIT_MS))))
-        solver.from_string(query)
+        solver.from_string("\n".join(lines))
         answer = solver.check()
         if answer == z3.unsat:
             return VALID

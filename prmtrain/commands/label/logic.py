@@ -53,7 +53,9 @@ def run(arguments: Namespace) -> None:
         raise InputError("--samples has no effect without --policy.")
     counts: Counter[str] = Counter()
     if arguments.generate:
-        generation = Generation(**(_GENERATION | ({"error_rate": 0.0} if sampled else {}) | given))
+        if sampled:
+            given["error_rate"] = 0.0
+        generation = Generation(**(_GENERATION | given))
         items = [Item(f"logic-{arguments.seed}-{at}", at, f"problem {at}") for at in range(arguments.generate)]
     else:
         generation, items = None, options.read_items(arguments, counts, lambda row: read_item(row, sampled=sampled))

@@ -18,6 +18,7 @@ _CHAINING = ("then", "from", "with", "moreover", "ultimately", "also", "finally"
 _NAMING = ("obtain", "define")
 _OTHERS = ("let", "note", "assume", "presume", "fix", "case", "next", "consider", "interpret", "{", "}")
 _JUSTIFICATIONS = ("sledgehammer", "sorry", "by", "apply", "done", "proof", ".", "..", "try", "try0")
+_ENDINGS = ("sledgehammer", "sorry", "done", ".", "..")
 _PARTS = {
     "fixes": "fixes",
     "for": "fixes",
@@ -107,7 +108,8 @@ def _statement(tokens: list[Token], text: str) -> Theorem:
             parts[part].append(token)
     where = f"the theorem on line {tokens[0].line}"
     goals, assumptions = _terms(parts["shows"] or parts[""]), _terms(parts["assumes"])
-    if goals is None or assumptions is None:
+    stray = parts["shows"] and any(token.term is not None for token in parts[""])  # a misspelt `assumes`
+    if goals is None or assumptions is None or stray:
         raise InputError(f"{where} must be `fixes ... assumes ... shows ...`, with its terms in quotes")
     if not goals:
         raise InputError(f"{where} shows nothing")
@@ -118,10 +120,11 @@ def _steps(tokens: list[Token], text: str) -> Iterator[Step]:
     start, depth, complete = 0, 0, False
     for at, token in enumerate(tokens):
         opens = token.word in (*_CLAIMS, *_NAMING, *_OTHERS)
-        if not depth and complete and (opens or token.word in _CHAINING):
+        ended = at > 0 and tokens[at - 1].word in _ENDINGS and token.word not in ("[", "(", *_JUSTIFICATIONS)
+        if not depth and (ended or (complete and (opens or token.word in _CHAINING))):
             yield _step(tokens[start:at], text)
             start, complete = at, False
-        complete |= opens
+        complete |= opens or token.word in _JUSTIFICATIONS
         depth += (token.word == "proof") - (token.word == "qed")
     if tokens:
         yield _step(tokens[start:], text)
@@ -132,8 +135,10 @@ def _step(tokens: list[Token], text: str) -> Step:
     words = [token.word for token in tokens]
     if words.count("proof") > words.count("qed"):  # the steps that follow belong to an inner proof
         return Step(written(tokens, text), "opaque")
-    if at == len(tokens):
-        return Step(written(tokens, text), "aside")
+    if at == len(tokens):  # with a term in it, it is a claim whose command is misspelt
+        return Step(written(tokens, text), "aside" if all(words) else "opaque")
+    if words.count("by") > 1 and "proof" not in words:  # it has swallowed such a claim
+        return Step(written(tokens, text), "opaque")
     command, nested = tokens[at].word, "proof" in words
     end = at + _first(tokens[at:], _JUSTIFICATIONS)
     shown = written(tokens if nested else tokens[:end], text)
@@ -153,6 +158,8 @@ def _terms(tokens: list[Token]) -> tuple[str, ...] | None:
     terms = []
     for group in _groups(tokens):
         colon = _first(group, (":",))
+        if colon < len(group) and any(token.term is not None for token in group[:colon]):
+            return None
         for token in group[colon + 1 :] if colon < len(group) else group:
             if token.term is None and token.word not in (THESIS, "True", "False"):
                 return None

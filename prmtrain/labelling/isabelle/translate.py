@@ -73,7 +73,7 @@ class Translator:
 
     def infer(self, terms: Sequence[Node]) -> None:
         """Give types to the variables of terms that Isabelle reads together, such as those of a statement."""
-        for node in (node for term in terms for node in term.iter_subtrees_topdown()):
+        for node in (node for term in terms for node in term.iter_subtrees()):
             match node:
                 case Tree("typed", [Tree("name", [str(name)]), str(kind)]):
                     self.types.setdefault(str(name), TYPES.get(kind))
@@ -106,7 +106,7 @@ class Translator:
 
     def _guess(self, node: Node, least: int) -> int:
         self.guessed = True
-        whole = any(_split(inner)[0] in _WHOLE for inner in node.iter_subtrees_topdown())
+        whole = any(_split(inner)[0] in _WHOLE for inner in node.iter_subtrees())
         return max(least, min(self.default, INT if whole else REAL))
 
     def _widest(self, nodes: Sequence[Node]) -> tuple[int, bool]:
@@ -182,7 +182,7 @@ def _split(node: Node) -> tuple[str, list[Any]]:
     if node.data != "call":
         return node.data, node.children
     name, *arguments = node.children
-    if _ARITY.get(name) != len(arguments):
+    if _ARITY.get(str(name)) != len(arguments):
         raise Unreadable(f"it applies {name}")
     return str(name), arguments
 

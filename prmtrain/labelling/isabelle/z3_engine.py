@@ -101,9 +101,10 @@ def _translate(terms: Sequence[Node | Unreadable], translator: Translator) -> li
 def _decide(query: _Query, prover: Prover) -> Verdict:
     def follows(facts: Sequence[str], goal: str) -> Verdict:
         lines = [f"(declare-const {smt_name(name)} {'Real' if kind == REAL else 'Int'})" for name, kind in query.types]
-        lines += [f"(assert (>= {smt_name(name)} 0))" for name, kind in query.types if kind == NAT]
-        lines += [f"(assert {fact})" for fact in (*facts, f"(not {goal})")]
-        return prover.refute(PRELUDE + "\n".join(lines), lambda model: _values(model, query.types))
+        bounds = [f"(>= {smt_name(name)} 0)" for name, kind in query.types if kind == NAT]
+        return prover.refute(
+            [PRELUDE, *lines], [*bounds, *facts, f"(not {goal})"], lambda model: _values(model, query.types)
+        )
 
     def consistent(facts: Sequence[str]) -> bool:
         return follows(facts, "false").valid is not True

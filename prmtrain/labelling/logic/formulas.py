@@ -1,7 +1,9 @@
 """FLD's formulas: propositions, and predicates of one individual under quantifiers."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import z3
@@ -12,6 +14,8 @@ from prmtrain.labelling.smt import Prover
 from prmtrain.labelling.verdicts import Verdict
 
 NAME = r"(?:fact|sent|int|assump)[0-9]+|hypothesis"
+_SYMBOL = re.compile(r"\{[A-Za-z0-9_]+\}")
+_LONGEST_SHAPE = 200
 
 # An "open" formula ends in a quantifier, which covers the rest of its group, so nothing can follow it.
 _GRAMMAR = rf"""
@@ -31,7 +35,7 @@ _GRAMMAR = rf"""
 
 FORALL.2: /\(\s*[xyz]\s*\)\s*:?/
 EXISTS.2: /\(\s*E[xyz]\s*\)\s*:?/
-SYMBOL: /\{{[A-Za-z0-9_]+\}}/
+SYMBOL: /{_SYMBOL.pattern}/
 VARIABLE: /[xyz]/
 NAME: /{NAME}/
 _NOT: "¬" | "~"
@@ -57,7 +61,11 @@ ABSURD = Formula("false")
 
 def read_formula(text: str, named: Callable[[str], Formula] | None = None) -> Formula:
     """`named` gives the formula that a name such as `hypothesis` stands for."""
-    return _compile(parse(_GRAMMAR, text), frozenset(), named)
+    between = _SYMBOL.split(text) if len(text) <= _LONGEST_SHAPE else None
+    if between is None or (shape := _shape(tuple(between))) is None:
+        return _compile(parse(_GRAMMAR, text), frozenset(), named)
+    names = _SYMBOL.findall(text)
+    return Formula(shape.smt.format(*names), frozenset((kind, name.format(*names)) for kind, name in shape.symbols))
 
 
 def combine(operator: str, *parts: Formula) -> Formula:
@@ -75,8 +83,18 @@ def entails(prover: Prover, premises: Sequence[Formula], conclusion: Formula, *,
     symbols = sorted(_symbols(formulas))
     lines = ["(declare-sort Thing 0)"]
     lines += [f"(declare-fun |{kind} {name}| {_SORTS[kind]})" for kind, name in symbols]
-    lines += [f"(assert {formula.smt})" for formula in formulas]
-    return prover.refute("\n".join(lines), (lambda model: _truth_values(model, symbols)) if explain else None)
+    describe = (lambda model: _truth_values(model, symbols)) if explain else None
+    return prover.refute(lines, [formula.smt for formula in formulas], describe)
+
+
+@lru_cache(maxsize=4096)
+def _shape(between: tuple[str, ...]) -> Formula | None:
+    """The formula with {0}, {1}... for its symbols. A corpus has few shapes, and parsing costs more than solving."""
+    text = between[0] + "".join(f"{{{place}}}{after}" for place, after in enumerate(between[1:]))
+    try:
+        return _compile(parse(_GRAMMAR, text), frozenset(), None)
+    except Unreadable:
+        return None
 
 
 def _symbols(formulas: Iterable[Formula]) -> frozenset[tuple[str, str]]:

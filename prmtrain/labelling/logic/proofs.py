@@ -99,7 +99,7 @@ class Proof:
             if name[0] == "[" and name[1:-1] in self._lines
             for place in self._lines[name[1:-1]].rests_on
         )
-        premises, rests_on = [], set()
+        premises, rests_on = [], set[int]()
         for name in (name for name in cited if name in self._lines):
             line = self._lines[name]
             if gone := (line.rests_on - closing) & self._discharged:
