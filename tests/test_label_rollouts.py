@@ -61,6 +61,14 @@ def test_shared_steps_are_rolled_out_once_and_an_unfinished_solution_to_its_end(
     assert result.counts["traces_with_labels_replaced"] == 1
 
 
+def test_searches_that_share_steps_depend_on_no_batch_size_and_trust_a_success():
+    traces = [solution([0.3] * length + [0]) for length in range(12, 3, -1)] + [solution([0.3] * 13 + [1])]
+    one, many = (label(*traces, policy=Known(concurrency=n), search="binary", rollouts=2) for n in (1, 99))
+    assert one == many
+    assert 0 in one.traces[-1].extra["labelling"]["right"]
+    assert one.traces[-1].labels == (True,) * 14
+
+
 @dataclass(frozen=True)
 class Troubled(Known):
     def sample(self, prompts):

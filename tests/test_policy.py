@@ -82,6 +82,16 @@ def test_a_prefix_is_tokenised_as_in_a_whole_solution(base_model):
     assert list(ids) == whole[:-3]
 
 
+def test_a_model_is_prompted_as_it_was_tuned_and_known_by_its_weights(tmp_path, base_model):
+    tokenizer = demo_tokenizer()
+    tokenizer.chat_template = "<{{ messages[0].content }}>"
+    folder = tiny.save_base_model(tmp_path, "llama", tokenizer, intermediate_size=8)
+    assert tokenizer.decode(local(folder)._encode(Prompt("P", "a"))) == "<P>a"
+    (folder / "recipe.yaml").write_text("data: {chat: false}")
+    assert tokenizer.decode(local(folder)._encode(Prompt("P", "a"))) == "P\n\na"
+    assert len({PolicySettings(str(each)).pinned().weights for each in (folder, base_model("llama"))}) == 2
+
+
 def test_what_a_local_policy_refuses(base_model):
     with pytest.raises(InputError, match="the policy reads 256"):
         local(base_model("gpt2")).sample([Prompt("x" * 300)])

@@ -50,7 +50,7 @@ class LocalPolicy:
         self._device = default_device()
         transformers.logging.disable_progress_bar()  # it would break ours
         model = source.model(None, dtype=torch.bfloat16 if prefers_bf16(self._device) else torch.float32)
-        self._model: Any = model.to(self._device).eval()  # type: ignore[arg-type]
+        self._model: Any = model.to(self._device).eval()
         self._takes = set(inspect.signature(model.forward).parameters)
         if "cache" not in self._takes:
             raise InputError(f"{source.name} keeps no cache. Serve it, and give the server's address.")

@@ -26,9 +26,9 @@ class Estimate:
 
 def window(estimates: Sequence[Estimate | None]) -> tuple[int, int]:
     """The first error lies at `low` or later, and at `high` or earlier. `len(estimates)` stands for no error."""
-    verdicts = [estimate and estimate.hard for estimate in estimates]
-    high = verdicts.index(False) if False in verdicts else len(verdicts)
-    return max((step + 1 for step in range(high) if verdicts[step]), default=0), high
+    verdicts = [estimate.hard if estimate else None for estimate in estimates]
+    low = max((step + 1 for step, verdict in enumerate(verdicts) if verdict), default=0)
+    return low, [*verdicts, False].index(False, low)
 
 
 def next_step(estimates: Sequence[Estimate | None]) -> int | None:
@@ -41,7 +41,7 @@ def next_step(estimates: Sequence[Estimate | None]) -> int | None:
 
 
 def labels_of(estimates: Sequence[Estimate | None], *, soft: bool, binary: bool) -> list[Label]:
-    labels: list[Label] = [estimate and (estimate.soft if soft else estimate.hard) for estimate in estimates]
+    labels: list[Label] = [(each.soft if soft else each.hard) if each else None for each in estimates]
     if not binary:
         return labels
     low, high = window(estimates)

@@ -1,7 +1,7 @@
 """Rollouts from every step (Math-Shepherd), or from those that a binary search for the first error visits (OmegaPRM).
 
-The rollouts from a step depend on the seed, the problem and the steps so far. So solutions agree on the steps that they
-share, and both searches see the same rollouts.
+The rollouts from a step depend on the seed, the problem and the steps so far. So solutions have the same rollouts from
+the steps that they share, and so have both searches.
 """
 
 import logging
@@ -116,7 +116,8 @@ class Rollouts(Labeller):
             untried = [step for step, estimate in enumerate(estimates) if estimate is None]
             steps = [next_step(estimates)] if self.search == "binary" else untried
             wanted |= dict.fromkeys(self._prefix(trace, step) for step in steps if step is not None)
-            if len(wanted) * self.rollouts >= 4 * self.policy.concurrency:
+            # Searches learn from each other, so their rounds must not depend on the concurrency.
+            if self.search == "all" and len(wanted) * self.rollouts >= 4 * self.policy.concurrency:
                 break
         return list(wanted)
 
@@ -132,7 +133,7 @@ class Rollouts(Labeller):
             return [[]]
 
     def _estimate(self, prefix: str, completions: Sequence[Completion], gold: str, counts: Counter[str]) -> Estimate:
-        verdicts = []
+        verdicts: list[bool | None] = []
         for completion in completions:
             counts.update(rollouts=1, tokens_generated=completion.tokens)
             if completion.finish == "length":

@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from pathlib import PurePath
 from typing import Any
 
 from prmtrain.errors import InputError
@@ -77,6 +76,4 @@ def _plain(value: Any) -> Any:
         return sorted(value, key=as_json)
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, PurePath) or type(value).__repr__ is not object.__repr__:  # such as the dates of a table
-        return str(value)
-    raise TypeError(f"{type(value).__name__} has no stable text")
+    return str(value)  # such as a path, or the dates of a table
