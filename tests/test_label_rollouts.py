@@ -2,6 +2,7 @@ import json
 import math
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -10,10 +11,13 @@ import stub_server
 import tiny
 from known_policy import Known, label, reply, solution
 
+from prmtrain.config.recipe import Source
+from prmtrain.data.sources import list_source
 from prmtrain.errors import InputError
 from prmtrain.evaluation.answers import Grader
 from prmtrain.labelling.rollouts.estimates import Estimate
 from prmtrain.labelling.rollouts.outcomes import final_answer, is_right
+from prmtrain.labelling.rollouts.read import rollout_items
 from prmtrain.policy import Completion
 from prmtrain.types import Trace
 
@@ -189,6 +193,16 @@ def test_a_mistake_exits_2(cli, tmp_path, monkeypatch, row, arguments, message):
     result = cli("label", "rollouts", "in.jsonl", *arguments)
     assert (result.code, result.out) == (2, "")
     assert message in result.err
+
+
+def test_bad_rows_and_empty_files_are_skipped_and_counted(tmp_path):
+    rows = [{"problem": "P", "answer": 1}, {"problem": "Q"}, {"problem": "R", "answer": 1, "steps": ["a"]}]
+    (tmp_path / "a.jsonl").write_text("\n".join(["{broken", *map(json.dumps, rows)]))
+    (tmp_path / "b.jsonl").touch()
+    counts = Counter()
+    (item,) = rollout_items(list_source(Source(path=f"{tmp_path}/*.jsonl")), counts, "skip")
+    assert (item.id, item.data.gold_answer) == ("a.jsonl:2", "1")
+    assert counts == {"rows_read": 4, "invalid_rows_skipped": 3, "empty_files_skipped": 1}
 
 
 def test_help_imports_no_model_and_no_solver():

@@ -47,6 +47,16 @@ class Row:
         return f"{self.source.rpartition('/')[2]}:{self.item or self.number}"
 
 
+def peek(rows: Iterator[Row]) -> tuple[dict[str, Any], Iterator[Row]]:
+    """The fields of the first row that is an object, if any is, and all the rows again."""
+    head = []
+    for row in rows:
+        head.append(row)
+        if isinstance(row.fields, dict):
+            return row.fields, chain(head, rows)
+    return {}, iter(head)
+
+
 def file_rows(path: Path, name: str) -> Iterator[Row]:
     """The rows of the file at `path`, which messages call `name`."""
     try:

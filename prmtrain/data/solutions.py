@@ -4,11 +4,10 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
 
 from prmtrain.config.recipe import OnInvalid, PRM800KOptions
 from prmtrain.data.read import describe_counts, read_source
-from prmtrain.data.rows import Row
+from prmtrain.data.rows import Row, peek
 from prmtrain.data.sources import Listing, Table
 from prmtrain.errors import InputError, brief, reject
 from prmtrain.types import WRONG, Trace, class_of
@@ -26,18 +25,13 @@ def read_solutions(listing: Listing, counts: Counter[str], on_invalid: OnInvalid
     counts.update(listing.counts)
     solutions: list[Trace] = []
     for table in listing.tables:
-        rows, head = table.rows(), []
-        for row in rows:  # the first row that can be parsed decides
-            head.append(row)
-            if isinstance(row.fields, dict):
-                break
-        fields = head[-1].fields if head and isinstance(head[-1].fields, dict) else {}
+        fields, rows = peek(table.rows())
         pair = next((pair for pair in _PAIRS if set(pair) <= set(fields) and "steps" not in fields), None)
         if pair is not None and listing.source.format is None:
             logger.info("Reading %r as the problem and %r as its solution in %s.", *pair, table.name)
-            solutions += _pairs(chain(head, rows), pair, counts, on_invalid)
+            solutions += _pairs(rows, pair, counts, on_invalid)
         else:
-            peeked = Table(table.name, chain(head, rows).__iter__)
+            peeked = Table(table.name, rows.__iter__)
             solutions += _right_traces(replace(listing, tables=[peeked], counts=Counter()), counts, on_invalid)
     if not solutions:
         raise InputError(f"{listing.source.path} gave no right solution ({describe_counts(counts)}).")

@@ -10,7 +10,7 @@ from prmtrain.config.recipe import OnInvalid, PRM800KOptions
 from prmtrain.data.formats import READERS
 from prmtrain.data.formats.base import answer_text, get
 from prmtrain.data.read import read_source
-from prmtrain.data.rows import Row
+from prmtrain.data.rows import Row, peek
 from prmtrain.data.sources import Listing, Table
 from prmtrain.errors import InputError, brief, reject
 from prmtrain.evaluation.answers import boxed
@@ -34,28 +34,20 @@ def rollout_items(listing: Listing, counts: Counter[str], on_invalid: OnInvalid)
     """An item's data is a `Problem`, or a list of traces with the same problem and gold answer."""
     counts.update(listing.counts)
     for table in listing.tables:
-        rows, head = table.rows(), []
-        for row in rows:  # the first row that can be parsed decides
-            head.append(row)
-            if isinstance(row.fields, dict):
-                break
-        if not head:
-            reject(f"{table.name} is empty.", on_invalid)
-            counts["empty_files_skipped"] += 1
-        elif listing.source.format is None and _is_problem(head[-1].fields):
-            yield from _problems(chain(head, rows), counts, on_invalid)
+        fields, rows = peek(table.rows())
+        if not fields:
+            if (first := next(rows, None)) is None:
+                reject(f"{table.name} is empty.", on_invalid)
+                counts["empty_files_skipped"] += 1
+                continue
+            rows = chain([first], rows)
+        is_problem = not fields.keys().isdisjoint(_PROBLEM_FIELDS) and _SOLUTION_FIELDS.isdisjoint(fields)
+        if is_problem and listing.source.format is None:
+            yield from _problems(rows, counts, on_invalid)
         else:
-            peeked = replace(listing, tables=[Table(table.name, chain(head, rows).__iter__)], counts=Counter())
+            peeked = replace(listing, tables=[Table(table.name, rows.__iter__)], counts=Counter())
             traces = read_source(peeked, counts, on_invalid=on_invalid, options=PRM800KOptions())
             yield from _groups(_with_gold(traces, counts, on_invalid))
-
-
-def _is_problem(fields: Any) -> bool:
-    return (
-        isinstance(fields, dict)
-        and any(map(fields.__contains__, _PROBLEM_FIELDS))
-        and _SOLUTION_FIELDS.isdisjoint(fields)
-    )
 
 
 def _problems(rows: Iterable[Row], counts: Counter[str], on_invalid: OnInvalid) -> Iterator[Item]:
