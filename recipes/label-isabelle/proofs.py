@@ -31,7 +31,7 @@ def theorem(rng: random.Random) -> tuple[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--count", type=int, default=2200, help=f"of theorems, up to {MOST:,}")
+    parser.add_argument("--count", type=int, default=880, help=f"of theorems, up to {MOST:,}")
     arguments, rng = parser.parse_args(), random.Random(0)
     theories: dict[str, str] = {}  # by their assumptions, so that no problem is in both files
     while len(theories) < min(arguments.count, MOST):

@@ -7,7 +7,7 @@ data:
   eval: runs/label-isabelle-data/test.jsonl
 
 packing:
-  max_tokens: 1024
+  max_tokens: 512
 
 train:
   output_dir: runs/label-isabelle

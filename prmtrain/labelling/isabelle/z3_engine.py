@@ -17,6 +17,7 @@ from prmtrain.labelling.verdicts import VALID, Verdict, together
 
 VACUOUS = Verdict(True, "vacuous", "the assumptions and the earlier claims contradict each other")
 
+_Consistency = dict[tuple[object, tuple[str, ...]], bool]  # by the variables' types and the facts
 _LIBRARY = re.compile(r"Main|Complex_Main|HOL[.-].*")
 
 
@@ -25,7 +26,7 @@ class _Query:
     types: tuple[tuple[str, int], ...]
     assumptions: tuple[str, ...]
     claims: tuple[str, ...]
-    goal: str
+    goals: tuple[str, ...]
     whole: bool  # False if some fact could not be translated
 
 
@@ -35,8 +36,10 @@ def check(theorem: Theorem, prover: Prover) -> Iterator[Verdict]:
     readings = [list(_queries(theorem, translator))]
     if translator.guessed:
         readings += [list(_queries(theorem, Translator(kind))) for kind in TYPES.values() if kind != NAT]
+    known: _Consistency = {}
     for queries in zip(*readings, strict=True):
-        verdicts = [_decide(query, prover) if isinstance(query, _Query) else query for query in dict.fromkeys(queries)]
+        distinct = dict.fromkeys(queries)
+        verdicts = [_decide(query, prover, known) if isinstance(query, _Query) else query for query in distinct]
         if {True, False} <= {verdict.valid for verdict in verdicts}:
             yield Verdict(None, "ambiguous_type", "it holds for only some of nat, int and real, and names no type")
         else:
@@ -69,7 +72,7 @@ def _queries(theorem: Theorem, translator: Translator) -> Iterator[_Query | Verd
             yield Verdict(None, "outside_fragment", str(faults[0]))
         else:
             types = tuple((name, kind) for name, kind in translator.types.items() if kind is not None)
-            yield _Query(types, assumptions, tuple(claims), f"(and {' '.join(facts)})", whole)
+            yield _Query(types, assumptions, tuple(claims), tuple(facts), whole)
         claims += facts
         whole &= len(facts) == len(parts)
 
@@ -98,7 +101,7 @@ def _translate(terms: Sequence[Node | Unreadable], translator: Translator) -> li
     return results
 
 
-def _decide(query: _Query, prover: Prover) -> Verdict:
+def _decide(query: _Query, prover: Prover, known: _Consistency) -> Verdict:
     def follows(facts: Sequence[str], goal: str) -> Verdict:
         lines = [f"(declare-const {smt_name(name)} {'Real' if kind == REAL else 'Int'})" for name, kind in query.types]
         bounds = [f"(>= {smt_name(name)} 0)" for name, kind in query.types if kind == NAT]
@@ -107,16 +110,22 @@ def _decide(query: _Query, prover: Prover) -> Verdict:
         )
 
     def consistent(facts: Sequence[str]) -> bool:
-        return follows(facts, "false").valid is not True
+        key = query.types, tuple(facts)
+        if key not in known:
+            known[key] = follows(facts, "false").valid is not True
+        return known[key]
 
-    facts = (*query.assumptions, *query.claims)
-    verdict = follows(facts, query.goal)
-    if verdict.valid is False and not query.whole and not follows(facts, f"(not {query.goal})").valid:
+    facts, goal = (*query.assumptions, *query.claims), f"(and {' '.join(query.goals)})"
+    verdict = follows(facts, goal)
+    if verdict.valid is False and not query.whole and not follows(facts, f"(not {goal})").valid:
         return Verdict(None, "outside_fragment", "it may follow from a fact that is outside the fragment")
-    if not verdict.valid or consistent(facts):
+    if not verdict.valid:
+        return verdict
+    known[query.types, (*facts, *query.goals)] = consistent(facts)  # what follows from them changes nothing
+    if consistent(facts):
         return verdict
     grounds = (query.assumptions, query.claims[-1:])
-    return VALID if any(consistent(some) and follows(some, query.goal).valid for some in grounds) else VACUOUS
+    return VALID if any(consistent(some) and follows(some, goal).valid for some in grounds) else VACUOUS
 
 
 def _values(model: Any, types: Sequence[tuple[str, int]]) -> dict[str, str]:
