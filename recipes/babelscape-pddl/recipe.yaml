@@ -11,7 +11,7 @@ prm:
 data:
   train:
     - tasksource/PRM800K  # OpenAI's raw files, with no need for Git LFS
-    - {path: data/pddl2prm.jsonl, weight: 1}  # see the README; the weight is ours
+    - {path: data/pddl2prm.jsonl, weight: 1}  # from `label planning`, as in the README; the weight is ours
   eval: tasksource/PRM800K  # its test split
   neutral: positive  # ours
   # Ours: traces past the default max_length, 2,048 tokens, are cut at a step and counted.
