@@ -21,6 +21,15 @@ from prmtrain.labelling.planning.ratings import RATINGS
 from prmtrain.labelling.planning.task import read_action
 
 
+def verdicts(data: Path) -> None:
+    """The check that sets `correct`, without the planner."""
+    pairs = Counter(
+        (parse_task(row["domain"], row["problem"]).valid(list(map(read_action, row["steps"]))), row["correct"])
+        for row in planbench_rows(data)
+    )
+    print(f"(correct, VAL): {dict(pairs)}")
+
+
 def planbench(data: Path, folder: Path) -> None:
     rows = list(planbench_rows(data))
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -53,9 +62,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="the folder that holds pddl/blocksworld/gpt4_plans.json")
     parser.add_argument("--problems", type=int, default=6, help="to generate for each bundled domain")
+    parser.add_argument("--verdicts-only", action="store_true", help="check PlanBench's plans without rating them")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        if arguments.data:
+        if arguments.data and arguments.verdicts_only:
+            verdicts(arguments.data)
+        elif arguments.data:
             planbench(arguments.data, Path(folder))
         generated(arguments.problems, Path(folder))
 

@@ -13,7 +13,7 @@ packing:
 train:
   output_dir: runs/label-code
   packs_per_step: 1
-  num_train_epochs: 3
+  num_train_epochs: 1
   learning_rate: 1e-3
-  warmup_steps: 30
+  warmup_steps: 10
   save_strategy: "no"
