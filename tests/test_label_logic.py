@@ -231,7 +231,7 @@ def test_a_step_that_runs_out_of_time_is_unlabelled_and_the_next_is_checked():
 @pytest.mark.parametrize(("depth", "error_rate"), [(1, 0.5), (4, 0.0), (6, 0.4), (30, 0.2)])
 def test_generated_proofs_are_wrong_exactly_where_an_error_was_put(depth, error_rate):
     labeller, answers, kinds = Logic(generation=Generation((depth, depth), error_rate, 3)), set(), set()
-    for seed in range(30 if depth < 30 else 4):
+    for seed in range(30 if depth < 30 else 8):
         *_, result = labeller.label(Item(seed, seed, ""), seed)
         (trace,) = result.traces
         errors = {error["step"]: error["kind"] for error in trace.extra["labelling"]["injected_errors"]}
