@@ -74,4 +74,5 @@ def run(folder, *actions, flavour="plain", **options):
 if __name__ == "__main__":
     import scripted_labeller  # under the name by which workers find it
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     scripted_labeller.run(*sys.argv[1:])

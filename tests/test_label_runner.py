@@ -81,6 +81,7 @@ def test_a_killed_run_leaves_no_process_and_continues(tmp_path, kill):
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         try:
             wait_until((tmp_path / "bred").exists)
+            wait_until(lambda: (tmp_path / "out.jsonl.progress").read_text().count("\n") == 3)
             with pytest.raises(InputError, match="another run is writing"):
                 run(tmp_path, *actions)
         finally:
@@ -96,6 +97,16 @@ def test_a_killed_run_leaves_no_process_and_continues(tmp_path, kill):
     counts, continued = run(tmp_path, *actions, workers=2), rows(tmp_path)
     assert sorted(started(tmp_path)) == ["i0", "i1", "i2", "i2", "i3"]
     assert (run(tmp_path, *actions), rows(tmp_path)) == (counts, continued)
+
+
+def test_a_continued_run_tries_a_crashed_item_again(tmp_path):
+    actions = ["die", "ok", "down"]
+    with pytest.raises(PolicyError):
+        run(tmp_path, *actions)
+    (tmp_path / "mended").touch()
+    assert "items_crashed" not in run(tmp_path, *actions)
+    assert [(row["id"], None in row["labels"]) for row in rows(tmp_path)] == [(f"i{n}", False) for n in range(3)]
+    assert started(tmp_path).count("i1") == 1
 
 
 def test_a_changed_run_is_refused_and_the_progress_kept(tmp_path):

@@ -86,7 +86,9 @@ def _serve(connection: Connection) -> None:
         connection.send(_label(labeller, item, seed, connection))
 
 
-def _label(labeller: Labeller, item: Item, seed: int, connection: Connection) -> tuple[str, Any]:
+def _label(labeller: Labeller, item: Item | None, seed: int, connection: Connection) -> tuple[str, Any]:
+    if item is None:
+        return "invalid", "it is nested too deeply"
     try:
         results = labeller.label(item, seed)
         for result in [results] if isinstance(results, Result) else results:

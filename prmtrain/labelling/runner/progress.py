@@ -40,7 +40,10 @@ class Progress:
         self._places[outcome.index] = place
 
     def begin(self, run: Mapping[str, Any], path: Path) -> None:
-        """Take up what an earlier run finished. A line that a kill cut short is dropped, and its item done again."""
+        """Take up what an earlier run finished. A line that a kill cut short is dropped, and its item done again.
+
+        So is an item that crashed, since what ended the run, such as a kill or a full memory, may have hit it first.
+        """
         self._stream.seek(0)
         header, end = {"format_version": FORMAT_VERSION, **run}, 0
         advice = f"To start afresh, delete {path} or choose another --output."
@@ -50,8 +53,8 @@ class Progress:
             try:
                 if number == 1:
                     change = _change(json.loads(line), header)
-                else:
-                    self._places[Outcome(**json.loads(line)).index] = end
+                elif (outcome := Outcome(**json.loads(line))).status != "crash":
+                    self._places[outcome.index] = end
             except (ValueError, TypeError, KeyError):
                 raise InputError(f"{path}, line {number}: this is damaged, or no progress file. {advice}") from None
             if change and self._places:

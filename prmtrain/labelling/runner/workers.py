@@ -99,7 +99,7 @@ def work(
                 free, outcome = _advance(worker, time_limit)
                 if free and waiting:
                     index, item, seed = waiting.popleft()
-                    worker.send(pickle.dumps((item, seed)))
+                    worker.send(_task(item, seed))
                     worker.outcome, worker.deadline = Outcome(index), time.monotonic() + time_limit
                 elif free or outcome is not None:
                     worker.stop()
@@ -109,6 +109,13 @@ def work(
     finally:
         for worker in pool:
             worker.stop()
+
+
+def _task(item: Item, seed: int) -> bytes:
+    try:
+        return pickle.dumps((item, seed))
+    except RecursionError:  # JSON nests twice as deep as pickle does
+        return pickle.dumps((None, seed))
 
 
 def _advance(worker: _Worker, time_limit: float) -> tuple[bool, Outcome | None]:
