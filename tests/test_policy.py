@@ -92,6 +92,11 @@ def test_a_model_is_prompted_as_it_was_tuned_and_known_by_its_weights(tmp_path, 
     assert len({PolicySettings(str(each)).pinned().weights for each in (folder, base_model("llama"))}) == 2
 
 
+def test_padding_takes_nothing_from_the_window_of_a_short_prompt(base_model):
+    policy, prompts = local(base_model("gpt2"), temperature=0), [Prompt("x" * 253), Prompt("P")]
+    assert policy.sample(prompts) == [policy.sample([prompt])[0] for prompt in prompts]
+
+
 def test_what_a_local_policy_refuses(base_model):
     with pytest.raises(InputError, match="the policy reads 256"):
         local(base_model("gpt2")).sample([Prompt("x" * 300)])
@@ -146,7 +151,7 @@ FAULTS = {
     "the completion is empty": choice(None),
     "finish_reason: abort": choice("half", "abort"),
     "closed connection": lambda handler: None,
-    "more than 0.1 seconds": lambda handler: time.sleep(0.5),
+    "more than 0.1 seconds": lambda handler: handler.rfile.read(1),  # until the client hangs up
     "took more than": trickle,
 }
 
@@ -202,12 +207,25 @@ def test_how_a_completion_ended(replies, text, finish):
     assert (completion.text, completion.finish) == (text, finish)
 
 
+def test_a_stand_in_for_a_key_hides_no_refusal(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "x")
+    faults = [answer(400, b"maximum context length"), answer(401, b"Wrong key x")]
+    with stub_server.serve(None, faults) as server:
+        policy = remote(server, request_timeout=1e30)
+        with pytest.raises(InputError, match="too long"):
+            policy.sample([Prompt("P")])
+        with pytest.raises(PolicyError, match=r"Wrong key \[key\]. Set VLLM_API_KEY"):
+            policy.sample([Prompt("P")])
+
+
 def test_no_message_shows_a_secret(monkeypatch):
     with stub_server.serve(None, models=["a", "b"]) as server:
         for address in (server.url.replace("//", f"//me:{KEY}@"), f"{server.url}?key={KEY}", f"ftp://{KEY}"):
             with pytest.raises(InputError, match="address must") as raised:
                 PolicySettings(server=address)
             assert KEY not in str(raised.value)
+        with pytest.raises(InputError, match="address must"):
+            PolicySettings(server=server.url.replace(".", "..", 1))
         with pytest.raises(InputError, match=r"\['a', 'b'\]. Name one with --policy-model"):
             remote(server)
         monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\nx")

@@ -19,6 +19,8 @@ from prmtrain.policy.contract import PolicyError
 T = TypeVar("T")
 
 _KEY_NAMES = ("VLLM_API_KEY", "OPENAI_API_KEY")
+_SHORT_KEY = 8
+_LONGEST_TIMEOUT = 1e6  # sockets overflow on much more
 _FIRST_PAUSE = 0.5
 _LONGEST_PAUSE = 60.0
 _LARGEST_REPLY = 2**26
@@ -45,10 +47,10 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 class Client:
     def __init__(self, address: str, seconds: float, retries: int) -> None:
         self.address = address.rstrip("/") + ("" if urlsplit(address).path.strip("/") else "/v1")
-        self._seconds, self._retries = seconds, retries
+        self._seconds, self._retries = min(seconds, _LONGEST_TIMEOUT), retries
         self._opener = urllib.request.build_opener(_NoRedirects)
         name = next((name for name in _KEY_NAMES if os.environ.get(name, "").strip()), None)
-        self._key = os.environ[name].strip() if name else ""
+        self._key, self._key_name = (os.environ[name].strip(), name) if name else ("", _KEY_NAMES[-1])
         if not (self._key.isascii() and self._key.isprintable()):  # http.client would quote it in its complaint
             raise InputError(f"{name} holds a character that no key has.")
 
@@ -69,7 +71,9 @@ class Client:
         """A server's words for a message. Some repeat the key that they refuse."""
         text = str(said)
         for spelling in filter(None, (json.dumps(self._key)[1:-1], self._key.replace("/", "\\/"), self._key)):
-            text = text.replace(spelling, "[key]")
+            # A stand-in such as "x" must not break the words by which a refusal is understood.
+            short = len(self._key) < _SHORT_KEY
+            text = re.sub(rf"(?<!\w){re.escape(spelling)}(?!\w)" if short else re.escape(spelling), "[key]", text)
         return " ".join(text.split())[:300]
 
     def _fetch(self, url: str, body: Any) -> Any:
@@ -82,7 +86,7 @@ class Client:
             except urllib.error.HTTPError as error:
                 with error:
                     said = self.quote(error.read(2**16).decode(errors="replace"))
-                raise _refusal(url, error.code, said, error.headers.get("Retry-After", "")) from None
+                raise _refusal(url, error.code, said, error.headers.get("Retry-After", ""), self._key_name) from None
             with response:
                 content = _content(response, deadline)
         except PolicyError:
@@ -111,11 +115,11 @@ def _content(response: Any, deadline: float) -> bytearray:
     return content
 
 
-def _refusal(url: str, code: int, said: str, retry_after: str) -> Exception:
+def _refusal(url: str, code: int, said: str, retry_after: str, key_name: str) -> Exception:
     if code in (400, 413, 422) and _TOO_LONG.search(said):
         return InputError(f"the prompt and --max-tokens are too long for the policy: {said}")
     if code in (408, 429) or (code >= 500 and code != 501):
         return BadReply(f"status {code} {said}".strip(), float(retry_after) if retry_after.isdecimal() else 0.0)
-    advice = " Set OPENAI_API_KEY to the server's key." if code in (401, 403) else ""
+    advice = f" Set {key_name} to the server's key." if code in (401, 403) else ""
     kind = BadRequest if code in (400, 422) else PolicyError
     return kind(f"{url} answered {code} {said}".strip().removesuffix(".") + f".{advice}")

@@ -43,6 +43,7 @@ class LocalPolicy:
         if source.spec is not None or "label_token" not in available_heads(source.config):
             raise InputError(f"{source.name} is not a plain causal language model, which a policy must be.")
         self._tokenizer = tokenizer = source.tokenizer
+        self._vocabulary = len(tokenizer)  # some tokenizers build their whole table to count it
         self._chat = _tuned_for_chat(source) if settings.chat is None else settings.chat
         if self._chat and not tokenizer.chat_template:
             raise InputError(f"{source.name} has no chat template. Use --no-chat.")
@@ -116,7 +117,7 @@ class LocalPolicy:
         optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :], "logits_to_keep": 1}
         taken = {name: value for name, value in optional.items() if name in self._takes}
         output = self._model(input_ids=ids, attention_mask=mask, cache=cache, use_cache=True, **taken)
-        return output.logits[:, -1, : len(self._tokenizer)].float(), output.cache
+        return output.logits[:, -1, : self._vocabulary].float(), output.cache
 
     def _draw(self, logits: torch.Tensor, rows: list[_Row]) -> list[int]:
         if not logits.amax(-1).isfinite().all():

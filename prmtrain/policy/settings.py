@@ -36,7 +36,7 @@ class PolicySettings:
             return
         try:
             parts = urlsplit(self.server)
-            sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+            sound = parts.scheme in ("http", "https") and (parts.hostname or "").encode("idna") and parts.port != 0
         except ValueError:
             sound = False
         # The address is not repeated, since it may hold a secret.
