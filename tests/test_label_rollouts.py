@@ -65,6 +65,18 @@ def test_shared_steps_are_rolled_out_once_and_an_unfinished_solution_to_its_end(
     assert result.counts["traces_with_labels_replaced"] == 1
 
 
+@pytest.mark.parametrize("doubt", ["The answer isn't 0 yet.", "The answer is not 0."])
+def test_a_denied_answer_finishes_no_solution(doubt):
+    (trace,) = label(Trace("P", [f"p=1. {doubt}"], gold_answer="1")).traces
+    assert (trace.labels, trace.correct) == ((True,), None)
+
+
+def test_a_step_that_ends_in_the_separator_gets_no_second_one():
+    plain = solution([0.5, 0.5, 0.5, 0])
+    ended = replace(plain, steps=[f"{step}\n\n" for step in plain.steps])
+    assert label(ended, rollouts=64).traces[0].extra == label(plain, rollouts=64).traces[0].extra
+
+
 def test_searches_that_share_steps_depend_on_no_batch_size_and_trust_a_success():
     traces = [solution([0.3] * length + [0]) for length in range(12, 3, -1)] + [solution([0.3] * 13 + [1])]
     one, many = (label(*traces, policy=Known(concurrency=n), search="binary", rollouts=2) for n in (1, 99))
@@ -193,6 +205,17 @@ def test_a_mistake_exits_2(cli, tmp_path, monkeypatch, row, arguments, message):
     result = cli("label", "rollouts", "in.jsonl", *arguments)
     assert (result.code, result.out) == (2, "")
     assert message in result.err
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="later releases pickle deeper")
+def test_a_row_too_deep_for_a_worker_is_skipped_and_a_worked_answer_gives_its_box(cli, tmp_path):
+    row = json.dumps({"problem": "P p=1", "answer": r"Half of 2 is \boxed{1}."})
+    (tmp_path / "in.jsonl").write_text(f'{row[:-1]}, "deep": {"[" * 800}{"]" * 800}}}\n{row}')
+    with stub_server.serve(reply) as server:
+        how = ("--policy", server.url, "--samples", 1, "--workers", 1, "--on-invalid", "skip")
+        result = cli("label", "rollouts", tmp_path / "in.jsonl", *how)
+    assert "line 1: it is nested too deeply" in result.err
+    assert [(row["gold_answer"], row["labels"]) for row in tiny.parse_jsonl(result.out)] == [("1", [True])]
 
 
 def test_bad_rows_and_empty_files_are_skipped_and_counted(tmp_path):

@@ -99,8 +99,8 @@ class Rollouts(Labeller):
 
     def _prefix(self, trace: Trace, step: int) -> str:
         """After the last step the separator is left out, so that the policy may also end there."""
-        text = self.separator.join(trace.steps[: step + 1])
-        return text if step == len(trace.steps) - 1 or text.endswith(self.separator) else text + self.separator
+        text = self.separator.join(each.removesuffix(self.separator) for each in trace.steps[: step + 1])
+        return text if step == len(trace.steps) - 1 else text + self.separator
 
     def _estimates(self, trace: Trace, known: dict[str, Estimate]) -> list[Estimate | None]:
         estimates = [known.get(self._prefix(trace, step)) for step in range(len(trace.steps))]

@@ -6,7 +6,7 @@ from prmtrain.evaluation.answers import Grader, boxed, normal_form, unboxed
 
 # The ways in which GSM8K, its model solutions, PRM800K and Math-Shepherd end a solution.
 _CLOSING = re.compile(
-    r"(?:[Aa]nswer is:?|^(?:Final )?[Aa]nswer:|^# Answer|^####(?= *[-$]?\d[\d,.]*\Z)|^A:)", re.MULTILINE
+    r"(?:[Aa]nswer is\b(?! not \W?\d):?|^(?:Final )?[Aa]nswer:|^# Answer|^####(?= *[-$]?\d[\d,.]*\Z)|^A:)", re.MULTILINE
 )
 _INTEGER = re.compile(r"-?\d+")
 _NUMBER = re.compile(r"-?\d+(/\d+)?")

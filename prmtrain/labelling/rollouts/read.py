@@ -73,7 +73,7 @@ def _problem(row: Row) -> Problem:
         raise InputError(f"{name!r} is empty")
     Trace(text, [""])  # checks the text
     gold = answer_text(fields, "gold_answer") or (answer_text(fields, "answer") or "").rpartition("####")[2]
-    if not (gold := gold.strip() or boxed(str(fields.get("solution"))) or ""):
+    if not (gold := boxed(gold) or gold.strip() or boxed(str(fields.get("solution"))) or ""):
         raise InputError("rollouts need the problem's answer, in 'gold_answer' or 'answer' or boxed in 'solution'")
     used = (name, "id", "gold_answer", "answer", "solution")
     return Problem(text, gold, {key: value for key, value in fields.items() if key not in used})
