@@ -189,6 +189,11 @@ def test_assumptions(steps, expected):
     assert labels(CLASH, *ASSUMED, *steps) == [True, True, *expected]
 
 
+def test_discharging_an_assumption_that_could_not_be_read_is_unknown():
+    steps = ["Suppose assump1: {A}", "assump1 & fact1 -> int1: {B}", "[assump1] & int1 -> int2: {B}"]
+    assert labels(CLASH, *steps) == [None, None, None]
+
+
 @pytest.mark.parametrize(
     ("steps", "following"),
     [
@@ -197,6 +202,7 @@ def test_assumptions(steps, expected):
         (["fact1 & fact2 -> int1: {B}"], [False, False, True]),
         ([], [False, False, True]),
         (["fact1 -> int1: {C}", "fact1 -> ¬hypothesis"], [False, True, False]),
+        (["fact1 -> hypothesis", "fact1 -> int1: {D}", "fact1 -> int2: ¬{D}"], [True, False, False]),
         (["fact1 -> int1: ?"], [None, None, None]),
     ],
 )

@@ -93,12 +93,10 @@ class Proof:
     def _premises(self, cited: list[str], faults: list[Verdict]) -> tuple[list[Formula], frozenset[int]]:
         """The formulas that a step may use, and the assumptions that it goes on resting on."""
         faults += [_undefined(name) for name in (name.strip("[]") for name in cited) if name not in self._lines]
-        closing = frozenset(
-            place
-            for name in cited
-            if name[0] == "[" and name[1:-1] in self._lines
-            for place in self._lines[name[1:-1]].rests_on
-        )
+        ended = {name: self._lines[name[1:-1]] for name in cited if name[0] == "[" and name[1:-1] in self._lines}
+        closing = frozenset(place for line in ended.values() for place in line.rests_on)
+        for name in (name for name, line in ended.items() if not line.rests_on):  # its whole step was unreadable
+            faults.append(Verdict(None, "unreadable_premise", f"{name[1:-1]} could not be read"))
         premises, rests_on = [], set[int]()
         for name in (name for name in cited if name in self._lines):
             line = self._lines[name]
@@ -132,10 +130,14 @@ class Proof:
     def _against_steps(self, answer: str) -> Verdict:
         shown = [formula for formula in self._shown if formula is not None]
         # A wrong step may contradict an earlier one, and then any answer would follow. The later word stands.
-        while len(shown) > 1 and (clash := entails(self._prover, shown, ABSURD, explain=False)).valid is not False:
-            if clash.valid is None:
-                return clash
-            del shown[0]
+        if len(shown) > 1 and entails(self._prover, shown, ABSURD, explain=False).valid is not False:
+            earlier, shown = shown[:-1], shown[-1:]
+            for formula in reversed(earlier):
+                clash = entails(self._prover, [formula, *shown], ABSURD, explain=False)
+                if clash.valid is None:
+                    return clash
+                if not clash.valid:
+                    shown.append(formula)
         goals = {"PROVED": self._problem.hypothesis, "DISPROVED": negated(self._problem.hypothesis)}
         if answer in goals:
             verdict = entails(self._prover, shown, goals[answer])
