@@ -157,6 +157,10 @@ def test_z3_agrees_with_exact_arithmetic(kind):
         ('assumes "(x::real) = sqrt 4" "(y::nat) = 1" shows "x = 2"', ["x = 2", "y = 1", "y = 2"], [None, True, False]),
         ('fixes x y :: real assumes "x = 4" shows "True"', ["y = sqrt x", "y = 2", "x = 5"], [None, None, False]),
         (VALUES, ["m + n = 3 + 5", 'also have "\\<dots> = 8"', 'also have "... = 9"'], [True, True, False]),
+        (VALUES, ["n > m", "... = 5"], [True, None]),
+        ('assumes "(m::nat) = 3" shows "m = 3"', ["m + 1 = 4", "thus ?thesis", "... = 3"], [True, True, True]),
+        ('assumes "(x::int) = hd [-9]" "(m::nat) = 3" shows "True"', ["x + m >= m"], [None]),
+        (VALUES, ["(x::int) = hd [-9]", "x + m >= m"], [None, None]),
         (VALUES, ['have "m = 3"\nthen have "n = 4"', 'have a: "m = 3" and "n = 4"'], [False, True]),
         (VALUES, ['define k :: nat where "k = m + n"', "k = 8", "k = 9"], [None, True, False]),
         (VALUES, ['obtain m :: nat where "m = 9"', "m = 3"], [None, None]),
@@ -175,12 +179,27 @@ def test_a_misspelt_claim_is_not_lost():
     assert trace.labels == (True, None, None) and "then hav" in trace.steps[1]
     trace = check({"theory": THEORY.replace("then have", "hav").replace("sledgehammer", "by auto")})
     assert trace.labels == (None, None) and 'hav "pens = 13"' in trace.steps[0]
+    trace = check({"theory": THEORY.replace("thus ?thesis", 'thuss "pens = 14"')})
+    assert trace.labels == (True, None) and "pens = 14" in trace.steps[1]
 
 
 def test_a_defined_name_is_not_taken_for_a_variable():
     text = 'definition dozen :: nat where "dozen = 12"\nlemma "dozen = (12::nat)" proof - show ?thesis sorry qed'
     trace = check({"theory": text})
     assert trace.labels == (None,) and trace.problem.startswith("definition dozen")
+
+
+@pytest.mark.parametrize(
+    ("before", "claim"),
+    [
+        ('definition debt :: int where "debt = -5"', "debt + m >= m"),
+        ('lemma "True" by simp\nlocale shop = fixes k :: nat assumes "k = 2" begin', "k + m = 5"),
+        ('lemma "True" by simp\nlocale shop = fixes k :: int assumes "k = -2" begin', "k + m >= m"),
+    ],
+)
+def test_what_comes_before_a_theorem_is_not_guessed_at(before, claim):
+    text = f'{before}\nlemma assumes "(m::nat) = 3" shows "True" proof - have "{claim}" sorry qed'
+    assert check({"theory": text}).labels == (None,)
 
 
 def test_claims_that_hold_only_by_contradiction_are_marked():

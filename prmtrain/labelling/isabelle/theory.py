@@ -27,6 +27,10 @@ _PARTS = {
     "defines": "assumes",
     "shows": "shows",
 }
+_SPECIFICATIONS = (
+    *("definition", "abbreviation", "consts", "axiomatization", "fun", "function", "primrec", "inductive"),
+    *("datatype", "record", "type_synonym", "locale", "context"),
+)
 _PROSE = ("text", "txt", "chapter", "section", "subsection", "subsubsection", "paragraph")
 
 
@@ -86,7 +90,7 @@ def _theorem(tokens: list[Token], text: str) -> tuple[Theorem, list[Token]]:
     theorem = _statement(tokens[:end], text)
     opening = end + _first(tokens[end:], ("proof",))
     if opening == len(tokens):
-        return theorem, tokens[end + _first(tokens[end:], ("definition", "fun", "abbreviation", "axiomatization")) :]
+        return theorem, tokens[end + _first(tokens[end:], _SPECIFICATIONS) :]
     body = tokens[opening + 1 :]
     if (closing := _closing_qed(body)) == len(body):
         raise InputError(f"the proof that opens on line {tokens[opening].line} has no `qed`")
@@ -137,7 +141,7 @@ def _step(tokens: list[Token], text: str) -> Step:
         return Step(written(tokens, text), "opaque")
     if at == len(tokens):  # with a term in it, it is a claim whose command is misspelt
         return Step(written(tokens, text), "aside" if all(words) else "opaque")
-    if words.count("by") > 1 and "proof" not in words:  # it has swallowed such a claim
+    if "proof" not in words and (words.count("by") > 1 or _runs_on(tokens)):  # it has swallowed such a claim
         return Step(written(tokens, text), "opaque")
     command, nested = tokens[at].word, "proof" in words
     end = at + _first(tokens[at:], _JUSTIFICATIONS)
@@ -151,6 +155,16 @@ def _step(tokens: list[Token], text: str) -> Step:
         return Step(shown, "given", terms, _variables(body[:where]))
     harmless = command in ("let", "note") and THESIS not in shown
     return Step(shown, "aside" if harmless else "opaque")
+
+
+def _runs_on(tokens: list[Token]) -> bool:
+    """Whether a term follows `by`, outside the brackets in which a method has its arguments."""
+    depth = 0
+    for token in tokens[_first(tokens, ("by",)) :]:
+        depth += (token.word in ("(", "[")) - (token.word in (")", "]"))
+        if not depth and (token.term is not None or token.word == THESIS):
+            return True
+    return False
 
 
 def _terms(tokens: list[Token]) -> tuple[str, ...] | None:

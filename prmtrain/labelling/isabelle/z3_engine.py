@@ -19,6 +19,9 @@ VACUOUS = Verdict(True, "vacuous", "the assumptions and the earlier claims contr
 
 _Consistency = dict[tuple[object, tuple[str, ...]], bool]  # by the variables' types and the facts
 _LIBRARY = re.compile(r"Main|Complex_Main|HOL[.-].*")
+_NAME = r"[A-Za-z](?:[A-Za-z0-9_']|\\<\^sub>)*"
+_ANNOTATION = re.compile(rf"\(\s*({_NAME})\s*::([^()]*)\)(?!\s*[.(])")  # not that of a bound variable
+_DEFINED = re.compile(rf"\b(?:definition|abbreviation|consts|axiomatization|fixes|and)\s+(?=({_NAME}))")
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,12 @@ def check(theorem: Theorem, prover: Prover) -> Iterator[Verdict]:
 
 
 def _queries(theorem: Theorem, translator: Translator) -> Iterator[_Query | Verdict]:
+    translator.types |= dict.fromkeys(_DEFINED.findall(theorem.context))  # these are no variables of the theorem
     translator.declare(theorem.variables)
-    statement = _translate([_read(text) for text in (*theorem.assumptions, *theorem.goals)], translator)
+    texts = (*theorem.assumptions, *theorem.goals)
+    stated = [_read(text) for text in texts]
+    _keep_annotations(texts, stated, translator)
+    statement = _translate(stated, translator)
     given, goals = statement[: len(theorem.assumptions)], statement[len(theorem.assumptions) :]
     assumptions = tuple(fact for fact in given if isinstance(fact, str))
     # A name from a definition would pass for a variable, of which a counter-model could say anything.
@@ -62,9 +69,12 @@ def _queries(theorem: Theorem, translator: Translator) -> Iterator[_Query | Verd
             yield AFTER_OPAQUE
             continue
         translator.declare(step.variables)
-        own = [_read(text, previous) for text in step.terms if text.strip() != THESIS]
+        texts = tuple(text for text in step.terms if text.strip() != THESIS)
+        own = [_read(text, previous) for text in texts]
+        _keep_annotations(texts, own, translator)
         parts = _translate(own, translator) + (goals if len(own) < len(step.terms) else [])
-        previous = own[-1] if own else previous
+        if step.terms:
+            previous = stated[-1] if step.terms[-1].strip() == THESIS else own[-1]
         facts = [part for part in parts if isinstance(part, str)]
         if step.kind != "claim":
             yield NOT_A_CLAIM
@@ -78,16 +88,25 @@ def _queries(theorem: Theorem, translator: Translator) -> Iterator[_Query | Verd
 
 
 def _read(text: str, previous: Node | Unreadable | None = None) -> Node | Unreadable:
-    """`...` stands for the right side of the `previous` claim."""
+    """`...` stands for the right side of the `previous` claim. Isabelle turns `>` round, so that is not read."""
     try:
         term = read_term(text)
         holes = list(term.find_data("previous"))
         match previous:
-            case Tree(_, [Tree(), Tree() as side]) if len(holes) == 1:  # with more, a term could double at every step
+            # With more than one hole, a term could double at every step.
+            case Tree("equal" | "less" | "at_most", [Tree(), Tree() as side]) if len(holes) == 1:
                 holes[0].set(side.data, side.children)
         return shallow(term)
     except Unreadable as error:
         return error
+
+
+def _keep_annotations(texts: Sequence[str], terms: Sequence[Node | Unreadable], translator: Translator) -> None:
+    """A term that cannot be read still gives its variables their types. Without them, an `int` may pass for a `nat`."""
+    for text, term in zip(texts, terms, strict=True):
+        if isinstance(term, Unreadable):
+            for name, kind in _ANNOTATION.findall(text):
+                translator.types.setdefault(name, TYPES.get(kind.strip()))
 
 
 def _translate(terms: Sequence[Node | Unreadable], translator: Translator) -> list[str | Unreadable]:
