@@ -156,6 +156,19 @@ def test_a_solution_that_fails_its_own_tests_is_not_labelled():
     assert result.counts["solutions_failing_their_tests"] == 1
 
 
+def test_a_module_that_is_not_installed_gives_no_verdict():
+    result = labelled(LARGER | {"test_imports": ["import no_such_module"]})
+    assert [(set(trace.labels), trace.correct) for trace in result.traces] == [({None}, None)]
+    assert result.counts["solutions_unable_to_import"] == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_AS")
+def test_catching_does_not_turn_the_memory_limit_into_a_verdict():
+    program = "def f(n):\n try: return len(bytearray(n))\n except Exception: return 0"
+    tests = ["assert f(2**30)", "assert not f(2**30)", "assert f(-1)", "assert f(1)"]
+    assert [run(program, test).status for test in tests] == ["memory", "memory", "failed", "passed"]
+
+
 def test_an_endless_loop_is_counted_and_not_labelled():
     row = LARGER | {"code": "def f():\n    while True:\n        break", "test_list": ["f()"]}
     result = labelled(row, test_time_limit=0.2)

@@ -17,10 +17,10 @@ _CLOCK_FACTOR = 5  # the limit is on CPU time, which a busy machine does not use
 
 @dataclass(frozen=True)
 class Outcome:
-    """`status` is "passed" or "failed", or why there is no verdict: "time-out", "memory", "output" or "crash"."""
+    """`status` is passed or failed, or why there is no verdict: time-out, memory, output, import or crash."""
 
     status: str
-    error: str | None  # the exception that failed the tests
+    error: str | None  # the exception that ended the tests
     seconds: float  # of CPU time
 
 

@@ -10,6 +10,10 @@ import signal
 import sys
 import types
 
+TYPE_CHECKING = False  # typing is slow to import
+if TYPE_CHECKING:
+    from typing import Any
+
 
 def _limit(seconds: float, memory: int, output: int) -> None:
     """The time and output limits end the process by a signal, which `except:` in the program cannot catch."""
@@ -23,6 +27,18 @@ def _limit(seconds: float, memory: int, output: int) -> None:
     signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
+def _watch(events: list[str]) -> None:
+    """Note a `MemoryError` even if the program catches it, since what follows then comes of our limit."""
+
+    def trace(frame: types.FrameType, event: str, argument: "Any") -> "Any":
+        frame.f_trace_lines = False
+        if event == "exception" and issubclass(argument[0], MemoryError):
+            events.append(event)
+        return trace
+
+    sys.settrace(trace)
+
+
 def _run(sources: dict[str, str]) -> str:
     module = sys.modules["solution"] = types.ModuleType("solution")
     try:
@@ -30,6 +46,8 @@ def _run(sources: dict[str, str]) -> str:
             exec(compile(source, name, "exec"), vars(module))
     except MemoryError:
         return "memory"
+    except ImportError as error:  # says what is installed here, or that a library does not fit the memory limit
+        return f"import {type(error).__name__}"
     except BaseException as error:
         return f"failed {type(error).__name__}"
     return "passed"
@@ -46,7 +64,12 @@ def _main(descriptor: str, seconds: str, memory: str, output: str, *files: str) 
         random.seed(0)
     sys.argv, process = ["solution"], os.getpid()
     _limit(float(seconds), int(memory), int(output))
+    memory_errors: list[str] = []
+    if any(word in source for source in sources.values() for word in ("except", "finally", "suppress")):
+        _watch(memory_errors)  # only then, as it slows every call
     verdict = _run(sources)
+    if memory_errors:
+        verdict = "memory"
     if os.getpid() == process:  # and not a fork that the program made
         os.write(int(descriptor), verdict.encode())
     os._exit(0)

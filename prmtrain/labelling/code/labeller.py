@@ -17,7 +17,13 @@ from prmtrain.types import Label, Trace
 
 _MUTANT_LABELS: dict[str, Label] = {"passed": "neutral", "failed": False}
 _CORRECT = {"passed": True, "failed": False}
-_UNKNOWN = {"time-out": "out_of_time", "memory": "out_of_memory", "output": "over_output_limit", "crash": "crashed"}
+_UNKNOWN = {
+    "time-out": "out_of_time",
+    "memory": "out_of_memory",
+    "output": "over_output_limit",
+    "import": "unable_to_import",
+    "crash": "crashed",
+}
 # Endless loops are most of the cost, so a mutant gets this many times the original's time, and at least a second.
 _PATIENCE = 10
 
