@@ -114,7 +114,9 @@ def test_a_malformed_action_is_not_executable(step, reason):
     assert task.obstacle(task.initial, read_action(step)) == reason
 
 
-@pytest.mark.parametrize("text", ["(Stack A  b)", " stack a b ", "3: (stack a b) [1]", "( stack a b ) ; (done)"])
+@pytest.mark.parametrize(
+    "text", ["(Stack A  b)", " stack a b ", "3: (stack a b) [1]", "( stack a b ) ; (done)", "; next\n(stack a b)"]
+)
 def test_spellings_of_an_action(text):
     assert read_action(text) == ("stack", "a", "b")
 
@@ -124,6 +126,15 @@ def test_comments_are_no_steps_and_prose_is_a_wrong_one():
     assert (result.traces[0].correct, result.counts["blank_or_comment_steps_left_out"]) == (True, 2)
     trace = rated(BLOCKS, SWAP, ["Let me think."])
     assert (trace.steps, trace.labels) == (("Let me think.",), (0.0,))
+
+
+def test_a_comment_hides_only_its_own_line():
+    assert rated(BLOCKS, SWAP, ["; first\n(unstack a b)", "(put-down a) ; then\n(fly)"]).labels == (1.0, 0.0)
+
+
+def test_a_misspelt_action_does_not_read_like_the_real_one():
+    trace = rated(BLOCKS, SWAP, ["(put_down a)", "(put-down a)"], templates={})
+    assert trace.steps == ("Put_down a.", "Put down a.")
 
 
 def test_every_object_is_of_type_object_and_names_may_be_shared():
@@ -234,8 +245,10 @@ def nested(depth):
         (LAMPS.replace("main - lamp", "main - (either lamp)"), HALL, "uses `either`"),
         (LAMPS, HALL.replace("minimize", "maximize"), "a metric other than"),
         (LAMPS, HALL.replace("(effort a) 1", "(effort a) 1.5"), "not a whole number"),
+        (LAMPS.replace("(and (done) ", "(and (done) (increase (total-cost) 1) "), HALL, "total-cost twice"),
+        (LAMPS.replace("(not (lit ?o))", "(WHEN (lit ?o) (not (lit ?o)))"), HALL, "a `when` inside a `when`"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_bad_pddl_names_its_cause(domain, problem, cause):
     with pytest.raises(InputError, match=re.escape(cause)):
@@ -278,6 +291,19 @@ def test_the_command_takes_rows_and_problem_files(cli, tmp_path):
 def test_bad_arguments(cli, arguments, cause):
     result = cli("label", "planning", *arguments)
     assert result.code == 2 and cause in result.err
+
+
+@pytest.mark.parametrize("output", ["domain.txt", "words.yaml", "swap.pddl"])
+def test_the_output_may_not_replace_an_input(cli, tmp_path, monkeypatch, output):
+    monkeypatch.chdir(tmp_path)
+    files = {"domain.txt": BLOCKS, "words.yaml": "actions: {}", "swap.pddl": SWAP}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    result = cli(
+        "label", "planning", "*.pddl", "--domain", "domain.txt", "--templates", "words.yaml", "--output", output
+    )
+    assert result.code == 2 and "is also an input" in result.err
+    assert (tmp_path / output).read_text() == files[output]
 
 
 def test_the_recipe_labels_trains_and_evaluates(cli, evaluate, tmp_path, monkeypatch):

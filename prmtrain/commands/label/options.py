@@ -1,5 +1,6 @@
 """What the labellers' commands have in common: their inputs, their run and their policy."""
 
+import glob
 import logging
 import math
 from argparse import ArgumentParser, Namespace
@@ -28,6 +29,7 @@ __all__ = [
     "label",
     "listings",
     "policy_settings",
+    "protect",
     "read_items",
 ]
 
@@ -68,7 +70,7 @@ def listings(arguments: Namespace, paths: Sequence[str] | None = None) -> Iterat
     for path in arguments.inputs if paths is None else paths:
         given = {"path": path, "split": arguments.split, "subset": arguments.subset}
         listing = list_source(validate(Source, given | {"format": getattr(arguments, "format", None)}, "INPUT"))
-        _protect(arguments, [str(table.file) for table in listing.tables if table.file])
+        protect(arguments, [str(table.file) for table in listing.tables if table.file])
         yield listing
 
 
@@ -106,7 +108,8 @@ def label(labeller: Labeller, items: Iterable[Item], arguments: Namespace, count
     counts, items = Counter(counts), list(items)
     if not items:
         raise InputError(f"there is nothing to label ({describe_counts(counts) or 'no rows'}).")
-    _protect(arguments, getattr(arguments, "inputs", []))
+    for path in map(user_path, getattr(arguments, "inputs", [])):
+        protect(arguments, [str(path)] if path.exists() else glob.iglob(str(path), recursive=True))  # noqa: PTH207
     given = {name: getattr(arguments, name) for name in ("output", "time_limit", "seed", "on_invalid")}
     counts.update(run_labeller(labeller, items, RunOptions(workers=_workers(arguments), **given)))
     steps = {name: counts.pop(f"steps_{name}", 0) for name in ("correct", "wrong", "neutral", "unlabelled")}
@@ -126,7 +129,8 @@ def _workers(arguments: Namespace) -> int | None:
     return min(workers or min(math.ceil(requests / _REQUESTS_PER_WORKER), _MOST_SERVER_WORKERS), requests)
 
 
-def _protect(arguments: Namespace, inputs: Iterable[str]) -> None:
+def protect(arguments: Namespace, inputs: Iterable[str]) -> None:
+    """Refuse an --output that would replace one of these files."""
     output = user_path(arguments.output or "")
     if output.is_file() and any(path.is_file() and path.samefile(output) for path in map(user_path, inputs)):
         raise InputError(f"--output {arguments.output} is also an input. Choose another file.")

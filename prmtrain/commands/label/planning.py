@@ -6,7 +6,7 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from prmtrain.commands.label.options import add_inputs, add_run_options, at_least, label, read_items
+from prmtrain.commands.label.options import add_inputs, add_run_options, at_least, label, protect, read_items
 from prmtrain.errors import InputError, reject
 from prmtrain.files import user_path
 from prmtrain.labelling.planning import bundled
@@ -47,6 +47,7 @@ def run(arguments: Namespace) -> None:
     from prmtrain.labelling.planning.labeller import Planning
 
     counts: Counter[str] = Counter()
+    protect(arguments, [arguments.templates] if arguments.templates else [])
     templates = read_templates(user_path(arguments.templates)).model_dump() if arguments.templates else None
     items = _generated(arguments) if arguments.generate else _given(arguments, counts)
     label(Planning(arguments.candidates, not arguments.no_rules, templates), items, arguments, counts)
@@ -69,6 +70,8 @@ def _given(arguments: Namespace, counts: Counter[str]) -> list[Item]:
         raise InputError("give INPUT, or --generate N.")
     if arguments.size is not None:
         raise InputError("--size goes with --generate.")
+    if arguments.domain not in (None, *bundled.GENERATORS):
+        protect(arguments, [arguments.domain])
     domain, items = _domain(arguments.domain), []
     for name in arguments.inputs:
         if not _is_pddl(name):

@@ -16,7 +16,7 @@ from prmtrain.labelling.planning.items import Job
 from prmtrain.labelling.planning.planner import Planner
 from prmtrain.labelling.planning.ratings import RATINGS, rate
 from prmtrain.labelling.planning.sentences import NO_ACTION, Templates, Writer
-from prmtrain.labelling.planning.task import Action, State, read_action, written
+from prmtrain.labelling.planning.task import Action, State, read_action, without_comments, written
 from prmtrain.labelling.runner import Item, Labeller, Result
 from prmtrain.types import Trace
 
@@ -46,7 +46,7 @@ class Planning(Labeller):
         task = parse_task(job.domain, job.problem)
         writer = Writer(task, fitting_templates(task) if self.templates is None else Templates(**self.templates))
         page = _Page(writer, writer.problem(rules=self.rules), job.extra)
-        steps = [step for step in job.steps or () if step.partition(";")[0].strip()]  # a plan file ends in a comment
+        steps = [step for step in job.steps or () if without_comments(step)]  # a plan file ends in a comment
         page.counts["blank_or_comment_steps_left_out"] = len(job.steps or ()) - len(steps)
         with tempfile.TemporaryDirectory(prefix="prmtrain-planning-") as scratch:
             planner = Planner(task, job.domain, job.problem, Path(scratch))

@@ -70,15 +70,17 @@ def _unsupported(what: str) -> InputError:
 def _schema(action: Any, metrics: list[Any]) -> Schema:
     if type(action) is not InstantaneousAction:
         raise _unsupported("durative or sensing actions")
-    effects = []
+    effects, cost = [], _cost(action, metrics)
     for effect in action.effects:
         if effect.value.is_bool_constant():
             condition = _condition(effect.condition)
             effects.append(Effect(_atom(effect.fluent), effect.value.is_true(), condition, _typed(effect.forall)))
         elif effect.fluent.fluent().name != "total-cost":  # with no metric, that is never read
             raise _unsupported("numeric effects")
+        elif metrics:  # the parser took the first for the action's cost
+            raise _unsupported("an action that changes total-cost twice")
     precondition = Condition("and", tuple(map(_condition, action.preconditions)))
-    return Schema(_typed(action.parameters), precondition, tuple(effects), _cost(action, metrics))
+    return Schema(_typed(action.parameters), precondition, tuple(effects), cost)
 
 
 def _cost(action: Any, metrics: list[Any]) -> int | Atom:

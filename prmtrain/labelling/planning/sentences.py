@@ -63,7 +63,9 @@ class Writer:
         parameters = _action_parameters(self.task).get(name, ())
         if name in self.templates.actions and len(arguments) == len(parameters):
             return _fill(self.templates.actions[name], parameters, arguments)
-        return f"{re.sub('[-_]', ' ', name).capitalize()} {', '.join(arguments)}".rstrip() + "."
+        # An unknown `pick_up` is rated 0, so it must not read like the domain's `pick-up`.
+        words = re.sub("[-_]", " ", name) if name in self.task.schemas else name
+        return f"{words.capitalize()} {', '.join(arguments)}".rstrip() + "."
 
     def problem(self, *, rules: bool) -> str:
         kinds = defaultdict(list)

@@ -128,8 +128,13 @@ class Task:
 
 def read_action(text: str) -> Action | None:
     """`(stack a b)` in any case, with or without the brackets, a comment, or a planner's `3:` and `[1]`."""
-    found = _ACTION.fullmatch(text.partition(";")[0].strip().lower())
+    found = _ACTION.fullmatch(without_comments(text).lower())
     return tuple((found[1] or found[2]).split()) or None if found else None
+
+
+def without_comments(step: str) -> str:
+    """A comment ends with its line, and a step may have several."""
+    return re.sub(r";[^\r\n]*", "", step).strip()
 
 
 def written(atom: Atom) -> str:

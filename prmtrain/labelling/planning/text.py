@@ -30,7 +30,18 @@ def checked_pddl(text: str, kind: str) -> str:
                 raise InputError(f"the {kind} is nested more than {MAX_DEPTH} deep at its line {number}")
     if opened:
         raise InputError(f"the {kind} never closes the `(` at its line {opened[-1]}")
+    _check_conditional_effects(text, kind)
     return text.rstrip()
+
+
+def _check_conditional_effects(text: str, kind: str) -> None:
+    """The parser takes a `when` inside a `when`, and forgets the outer condition."""
+    depth = 0  # of brackets, from the `when` that is open
+    for token in re.findall(r"\(\s*when(?=\s*\()|[()]", text, re.IGNORECASE):
+        if token not in "()" and depth:
+            raise InputError(f"the {kind} has a `when` inside a `when`. Join their conditions with `and`")
+        if token not in "()" or depth:
+            depth += -1 if token == ")" else 1
 
 
 def check_pair(domain: str, problem: str) -> None:
