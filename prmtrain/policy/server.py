@@ -1,0 +1,143 @@
+"""A policy behind an OpenAI-compatible server. Each completion is a request with its own seed, as not all take `n`."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from prmtrain.errors import InputError, brief
+from prmtrain.policy.client import BadReply, BadRequest, Client
+from prmtrain.policy.contract import Completion, PolicyError, Prompt
+from prmtrain.policy.settings import PLACE, PolicySettings
+
+# By default vLLM and llama.cpp may cut off unlikely tokens, and `transformers serve` ignores the temperature unless the
+# model's own files ask for sampling. These fields are not standard, so each is dropped if a server refuses it.
+_PLAIN_SAMPLING = {"top_k": -1, "min_p": 0, "generation_config": '{"do_sample": true, "top_k": 0}'}
+_CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+_FINISHED = ("stop", "length", "eos", "eos_token", "stop_sequence")
+
+
+def served_model(settings: PolicySettings) -> str:
+    client = _client(settings)
+
+    def read(reply: Any) -> list[str]:
+        try:
+            return [str(model["id"]) for model in reply["data"]]
+        except (KeyError, TypeError):
+            raise BadReply(f"the reply is no list of models: {client.quote(reply)}") from None
+
+    try:
+        names = client.ask("models", None, read)
+    except PolicyError as error:
+        raise PolicyError(f"{error} If it is running but lists no models, name one with --policy-model.") from None
+    if len(names) != 1:
+        raise InputError(f"{client.address} lists the models {brief(names)}. Name one with --policy-model.")
+    return names[0]
+
+
+def _client(settings: PolicySettings) -> Client:
+    return Client(str(settings.server), settings.request_timeout, settings.retries)
+
+
+class ServerPolicy:
+    def __init__(self, settings: PolicySettings) -> None:
+        self._settings = settings.pinned()
+        self._client = _client(settings)
+        self._refused: set[str] = set()  # fields that the server does not know
+        self._markup: str | None = None
+        self._lock = threading.Lock()
+
+    def sample(self, prompts: Sequence[Prompt]) -> list[list[Completion]]:
+        given_up = threading.Event()
+        with ThreadPoolExecutor(self._settings.concurrency) as pool:
+            futures = [pool.submit(self._complete, each, seed, given_up) for each in prompts for seed in each.seeds()]
+            try:
+                for future in as_completed(futures):
+                    future.result()
+            finally:
+                given_up.set()
+                pool.shutdown(cancel_futures=True)
+        completions = (future.result() for future in futures)
+        return [list(islice(completions, prompt.n)) for prompt in prompts]
+
+    def _complete(self, prompt: Prompt, seed: int, given_up: threading.Event) -> Completion:
+        completion = self._request(prompt, seed, given_up)
+        # A caller that goes on step by step learns of the end from an empty step, so there the doubt must be settled.
+        if completion.finish == "stop" and not completion.text:
+            first = self._request(replace(prompt, stop=()), seed, given_up, max_tokens=1)
+            return completion if first.text else replace(completion, finish="end")
+        return completion
+
+    def _request(self, prompt: Prompt, seed: int, given_up: threading.Event, **changes: Any) -> Completion:
+        while True:
+            body = self._sampling(prompt, seed) | self._text(prompt) | changes
+            path = "chat/completions" if "messages" in body else "completions"
+            try:
+                return self._client.ask(path, body, lambda reply: self._completion(reply, prompt), given_up)
+            except BadRequest as error:
+                refused = {name for name in (*_PLAIN_SAMPLING, *_CONTINUE) if name in body and name in str(error)}
+                if not refused:
+                    advice = " If the model has no chat template, use --no-chat." if "messages" in body else ""
+                    raise PolicyError(f"{error}{advice}") from None
+                self._refused |= refused
+
+    def _sampling(self, prompt: Prompt, seed: int) -> dict[str, Any]:
+        body = {name: getattr(self._settings, name) for name in ("model", "temperature", "top_p", "max_tokens")}
+        if self._settings.temperature:
+            body |= {name: value for name, value in _PLAIN_SAMPLING.items() if name not in self._refused}
+        return body | {"seed": seed, "stream": False} | ({"stop": list(prompt.stop)} if prompt.stop else {})
+
+    def _text(self, prompt: Prompt) -> dict[str, Any]:
+        if self._settings.chat is False:
+            return {"prompt": self._settings.plain_text(prompt.problem) + prompt.prefix}
+        question = self._settings.question(prompt.problem)
+        turns = [{"role": "user", "content": question}]
+        if not prompt.prefix:
+            return {"messages": turns}
+        if self._refused.isdisjoint(_CONTINUE):
+            return {"messages": [*turns, {"role": "assistant", "content": prompt.prefix}], **_CONTINUE}
+        # Such a server would close the turn and answer afresh, so that every step got the same label.
+        with self._lock:
+            self._markup = self._markup or _chat_markup(str(self._settings.model), self._client.address)
+        return {"prompt": self._markup.replace(PLACE, question) + prompt.prefix}
+
+    def _completion(self, reply: Any, prompt: Prompt) -> Completion:
+        try:
+            choice = reply["choices"][0]
+            text = choice["message"].get("content") if "message" in choice else choice["text"]
+            # Half of a surrogate pair, from a character that was split between tokens, could not be saved as text.
+            text = ("" if text is None else text).encode(errors="replace").decode()
+            tokens = int((reply.get("usage") or {}).get("completion_tokens") or 0)
+        except (AttributeError, KeyError, IndexError, TypeError, ValueError):
+            raise BadReply(f"the reply holds no completion: {self._client.quote(reply)}") from None
+        if (reason := choice.get("finish_reason")) not in _FINISHED:
+            raise BadReply(f"the completion was cut off (finish_reason: {self._client.quote(reason)})")
+        if not text and not tokens:  # a model that ends at once still spends a token on that
+            raise BadReply("the completion is empty")
+        if "message" in choice and "timings" in reply:  # llama.cpp repeats the start of the turn
+            text = text.removeprefix(prompt.prefix if text.startswith(prompt.prefix) else prompt.prefix.strip())
+        if (kept := prompt.before_stop(text)) is not None:
+            return Completion(kept, "stop", tokens)
+        if reason == "length":
+            return Completion(text, "length", tokens)
+        stopped = isinstance(choice["stop_reason"], str) if "stop_reason" in choice else bool(prompt.stop)
+        return Completion(text, "stop" if stopped else "end", tokens)
+
+
+def _chat_markup(model: str, address: str) -> str:
+    """All that comes before the reply, from the model's own tokenizer, less the first token if the server adds it."""
+    from prmtrain.model.load import ModelSource
+
+    try:
+        tokenizer = ModelSource(model).tokenizer
+        turns = [{"role": "user", "content": PLACE}]
+        markup = str(tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+    except ValueError:
+        raise PolicyError(
+            f"{address} cannot continue a reply in a chat, and no chat template of {model} is to be had here. "
+            "Use --no-chat, with the model's chat markup in --prompt if it has any."
+        ) from None
+    adds_start = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+    return markup.removeprefix(str(tokenizer.bos_token)) if adds_start else markup
