@@ -121,7 +121,7 @@ class Encoder:
         neutral = np.isnan(correct)
         assert self._num_classes == 3 or not neutral.any(), "neutral labels are settled before encoding"
         columns = [1 - correct, correct, neutral][: self._num_classes]
-        return np.nan_to_num(np.stack(columns, axis=1)).astype(np.float32)
+        return np.array(np.nan_to_num(columns).T, dtype=np.float32, order="C")
 
 
 def _segments(trace: Trace) -> Iterator[_Segment]:

@@ -48,7 +48,6 @@ class PackAttention:
         return {"pack_attention": self, "attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)}
 
 
-@torch.compiler.disable  # its shapes change with every pack
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -68,5 +67,5 @@ def _attend(
     return pack_attention(layer, query, key, value, scaling, dropout), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attend)
+AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(_attend))  # its shapes change with every pack
 AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)  # else an ordinary padded call would lose its mask

@@ -85,4 +85,4 @@ def _gather(states: Tensor, tokens: Tensor | None) -> Tensor:
     if rows.is_cpu:
         return rows.index_select(0, tokens)
     # An embedding sums a repeated row's gradients in fp32 and in a fixed order; index_select does neither on a GPU.
-    return functional.embedding(tokens, rows.flatten(1)).unflatten(1, rows.shape[1:])
+    return functional.embedding(tokens, rows.flatten(1)).view(-1, *rows.shape[1:])

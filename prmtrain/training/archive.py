@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import weakref
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import IO, Any
 
 from prmtrain.spool import PACKS, TRACES, Spool
@@ -47,7 +47,7 @@ def _head(corpus: PackedCorpus, stream: IO[bytes]) -> dict[str, Any]:
 
 def _corpus(head: dict[str, Any], stream: Any) -> PackedCorpus:
     packs, traces = Spool.stored(PACKS, stream, head["packs"]), Spool.stored(TRACES, stream, head["traces"])
-    return PackedCorpus(**head | {"packs": packs, "traces": traces})
+    return replace(PackedCorpus(**head), packs=packs, traces=traces)
 
 
 def _checksum(stream: IO[bytes], size: int) -> bytes:
