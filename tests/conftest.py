@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 from pathlib import Path
@@ -13,6 +14,11 @@ from prmtrain.cli import main
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Trainer collects garbage in every run, and walking the imported libraries outlasts a tiny model's steps."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,6 +4,7 @@ Usage: rank_worker.py JOBS. Beside JOBS, each rank writes what it saw of each jo
 """
 
 import contextlib
+import gc
 import io
 import json
 import os
@@ -55,6 +56,7 @@ spy(dataset, "_cached", lambda *_: seen.update(prepared=True))
 for name, job in json.loads(jobs.read_text()).items():
     if "cut" in job:
         ranks.on_main(lambda job=job: runs.as_if_killed(*job["cut"]) and None)
+    gc.freeze()  # as in conftest.py
     seen = {"items": [], "prepared": False}
     with contextlib.redirect_stderr(io.StringIO()) as err:
         code = main(job["arguments"])

@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 from transformers import PreTrainedTokenizerBase
@@ -81,8 +81,8 @@ def _prepare(recipe: Recipe, encoder: Encoder, listings: Listings, layout: Layou
 @contextmanager
 def _older_objects_frozen() -> Iterator[None]:
     """Else the collector walks all of torch and transformers again for every few batches of traces."""
-    gc.freeze()
-    try:
+    with ExitStack() as stack:
+        if gc.get_freeze_count() < 1000:  # more are the caller's doing, which we must not undo
+            gc.freeze()
+            stack.callback(gc.unfreeze)
         yield
-    finally:
-        gc.unfreeze()
