@@ -56,6 +56,7 @@ def test_six_trials_survive_a_failure_and_a_kill_and_the_best_repeats(cli, tmp_p
         wait_until(lambda: gpus_of(sweep) == {"90", "91"})
         wait_until(lambda: log.exists() and log.stat().st_size)
         sweep.kill()
+        sweep.wait()  # else leaving the block would kill its trials, which are to save by themselves
     before = trials(folder)
     assert before[2]["state"] == "running"
     ended = {n: (folder / f"trial-{n}.log").read_bytes() for n in (0, 1) if before[n]["state"] != "running"}
