@@ -55,6 +55,7 @@ def jobs(tmp_path_factory, base_model, rows_file):
     several += ["train.eval_steps=3"]
     lora = [*several, "lora.r=2", "train.activation_checkpointing=true"]
     jobs = {head: [*one_step, f"prm.head={head}"] for head in HEADS}
+    jobs["scalar"] += ["data.cache=false"]  # so that the packs are sent to the other rank
     jobs["label_token"] += [f"model.name_or_path={tied}", "prm.loss=full_vocabulary"]
     jobs |= {f"{head}_start": [*jobs[head], "train.max_steps=0"] for head in HEADS}
     return jobs | {
