@@ -16,6 +16,8 @@ RECIPE_FILE = "recipe.yaml"
 METRICS_FILE = "metrics.json"
 LOG_FILE = "log.jsonl"
 
+LFS_POINTER = b"version https://git-lfs"  # how a file begins that Git LFS has not fetched
+
 
 def user_path(path: str | Path) -> Path:
     """A path as the user wrote it, with `~` expanded where that is possible."""

@@ -17,10 +17,11 @@ from typing import Any
 import jiter
 
 from prmtrain.errors import InputError, first_line
+from prmtrain.files import LFS_POINTER
 
 _SPACE = re.compile(r"\s*")
 _NOT_DATA = {
-    b"version https://git-lfs": "is a Git LFS pointer, not the data. Fetch it with `git lfs pull`",
+    LFS_POINTER: "is a Git LFS pointer, not the data. Fetch it with `git lfs pull`",
     b"\x1f\x8b": "is compressed. Unpack it first",
     b"\x28\xb5\x2f\xfd": "is compressed. Unpack it first",
     b"PK\x03\x04": "is compressed. Unpack it first",

@@ -29,7 +29,7 @@ class PackAttention:
 
     def __init__(self, pack: Pack, windows: list[int | None], flash_size: int | None) -> None:
         self._pack, self._windows = pack, windows
-        self._flash_size = flash_size if suits_flash(pack) else None
+        self._flash_size = flash_size if flash_size and suits_flash(pack) else None
         self._kernels: dict[tuple[int | None, torch.device], Runs | Tiles] = {}
 
     def __call__(

@@ -29,15 +29,13 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from prmtrain.config.spec import SPEC_FILE, PRMSpec
 from prmtrain.errors import InputError, brief, first_line
-from prmtrain.files import user_path, weights_digest
+from prmtrain.files import LFS_POINTER, user_path, weights_digest
 from prmtrain.model import demo, lora
 
 logger = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _DROPOUT_KEY = re.compile(r"dropout|pdrop|layerdrop")
-
-_LFS_POINTER = b"version https://git-lfs"
 
 
 class ModelSource:
@@ -212,7 +210,7 @@ class ModelSource:
             raise
         except (OSError, ValueError, ImportError, SafetensorError, UnpicklingError) as error:
             for file in self._folder.glob("*") if self._folder.is_dir() else ():
-                if file.is_file() and file.stat().st_size < 1024 and file.read_bytes().startswith(_LFS_POINTER):
+                if file.is_file() and file.stat().st_size < 1024 and file.read_bytes().startswith(LFS_POINTER):
                     raise InputError(f"{file} is a Git LFS pointer. Fetch the model with `git lfs pull`.") from error
             where = "" if self._folder.is_dir() else " from the Hub (no local folder has that name)"
             raise InputError(f"cannot load the {part} of {self.name}{where}: {first_line(error)}") from error

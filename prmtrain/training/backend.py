@@ -67,6 +67,11 @@ def strategy(arguments: TrainingArguments) -> str:
     return "ddp" if arguments.world_size > 1 else "single"
 
 
+def is_plain(arguments: TrainingArguments) -> bool:
+    """Whether neither DeepSpeed nor FSDP has a hand in the model and its optimiser."""
+    return strategy(arguments) in ("single", "ddp")
+
+
 def shards_weights(arguments: TrainingArguments) -> bool:
     return strategy(arguments) in ("zero3", "fsdp")
 

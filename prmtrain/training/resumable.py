@@ -125,7 +125,7 @@ class ResumableTrainer(Trainer):
         A fused optimiser skips its step while `found_inf` is set, so the losses can be looked at some steps later.
         """
         optimiser: Any = getattr(self.optimizer, "optimizer", None)
-        whole = backend.strategy(self.args) in ("single", "ddp") and not self.args.fp16  # fp16 sets the flag itself
+        whole = backend.is_plain(self.args) and not self.args.fp16  # fp16 sets the flag itself
         if not (whole and getattr(optimiser, "_step_supports_amp_scaling", False)):
             self.check_losses()
             return

@@ -67,7 +67,7 @@ def train(recipe: Recipe) -> Result | None:
     if arguments.ddp_find_unused_parameters is None:
         arguments.ddp_find_unused_parameters = forward.layout != "tree" or backend.may_skip_weights(model.config)
 
-    if arguments.torch_compile and forward.kernel != "dense" and backend.strategy(arguments) in ("single", "ddp"):
+    if arguments.torch_compile and forward.kernel != "dense" and backend.is_plain(arguments):
         compile_layers(model, arguments.torch_compile_backend, arguments.torch_compile_mode)
         arguments.torch_compile, arguments.torch_compile_backend = False, None  # Trainer would compile it whole
 
