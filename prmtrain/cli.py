@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import prmtrain
-from prmtrain.commands import convert, evaluate, export, inspect, label, score, sft, sweep, train
+from prmtrain.commands import convert, evaluate, export, inspect, label, score, search, sft, sweep, train
 from prmtrain.config.load import without_dashes
 from prmtrain.errors import InputError, suggest
 
@@ -23,6 +23,7 @@ _COMMANDS = {
     "sft": sft,
     "sweep": sweep,
     "label": label,
+    "search": search,
 }
 
 

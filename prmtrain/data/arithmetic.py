@@ -10,7 +10,8 @@ from itertools import accumulate, takewhile
 from prmtrain.types import Trace
 
 NAME = "demo:arithmetic"
-PROBLEMS_PER_SPLIT = {"train": 3000, "test": 200}
+PROBLEMS_PER_SPLIT = {"train": 3000, "test": 200, "search": 500}
+_ORDER = ("test", "train", "search")  # in which the splits take their problems
 LARGEST = 12
 _WRONG_CANDIDATES = 3
 WORDS = ("Start", " with", " Add", " Subtract", " What", " is", " the", " result", " +", " -", " =")
@@ -20,10 +21,9 @@ _Problem = tuple[int, tuple[int, ...]]  # the start and the signed changes
 
 def generate(split: str) -> Iterator[Trace]:
     """The same traces on every call. No problem is in two splits."""
-    problems = _problems(sum(PROBLEMS_PER_SPLIT.values()))
-    held_out = PROBLEMS_PER_SPLIT["test"]
+    first = sum(PROBLEMS_PER_SPLIT[name] for name in _ORDER[: _ORDER.index(split)])
     rng = random.Random(split)
-    for index, problem in enumerate(problems[:held_out] if split == "test" else problems[held_out:]):
+    for index, problem in enumerate(_problems(first + PROBLEMS_PER_SPLIT[split])[first:]):
         yield from _tree(problem, f"{split}-{index}", rng)
 
 

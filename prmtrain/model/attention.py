@@ -1,5 +1,6 @@
 """Our kernels as an attention implementation of transformers. A call that brings no pack is plain SDPA."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from prmtrain.types import Pack
 
 IMPLEMENTATION = "prmtrain_sdpa"
 _MOST_COPIES = 8
+
+Attention = Callable[[int, Tensor, Tensor, Tensor, float | None, float], Tensor]  # layer, q, k, v, scale, dropout
 
 
 def suits_flash(pack: Pack) -> bool:
@@ -43,9 +46,10 @@ class PackAttention:
         # Under autocast, RoPE leaves the queries and keys in fp32.
         return self._kernels[window, device](query.to(dtype), key.to(dtype), value, scale, dropout)
 
-    def arguments(self, device: torch.device) -> dict[str, Any]:
-        """transformers builds no mask when given one, and an empty one fails in any layer that would use it."""
-        return {"pack_attention": self, "attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)}
+
+def attention_arguments(attention: Attention, device: torch.device) -> dict[str, Any]:
+    """transformers builds no mask when given one, and an empty one fails in any layer that would use it."""
+    return {"pack_attention": attention, "attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)}
 
 
 def _attend(
@@ -56,7 +60,7 @@ def _attend(
     attention_mask: Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    pack_attention: PackAttention | None = None,
+    pack_attention: Attention | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     if pack_attention is None:

@@ -10,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.trainer_utils import unwrap_peft_model
 
 from prmtrain.model.architecture import head_shape, layer_windows, windows_by_layer
-from prmtrain.model.attention import IMPLEMENTATION, PackAttention
+from prmtrain.model.attention import IMPLEMENTATION, PackAttention, attention_arguments
 from prmtrain.model.batch import Batch
 from prmtrain.model.mask import tree_masks
 from prmtrain.types import Kernel, Layout
@@ -31,21 +31,24 @@ class MarkerForward:
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
         """[M, outputs] fp32 logits; the outputs of a language model are its vocabulary."""
-        arguments = self._attention_arguments(batch)
+        logits = self.at_columns(model, batch.input_ids, batch.marker_columns, self._attention_arguments(batch))
+        return logits.flatten(0, 1)[batch.marker_slots].float()
+
+    def at_columns(self, model: nn.Module, input_ids: Tensor, columns: Tensor, arguments: dict[str, Any]) -> Tensor:
+        """[B, T] ids and [B, R] columns to [B, R, outputs] logits."""
         if "use_cache" in self._parameters:
-            arguments["use_cache"] = False
+            arguments = arguments | {"use_cache": False}
+        logits: Tensor
         if "logits_to_keep" in self._parameters:  # the vocabulary is projected at the markers only
-            logits = model(input_ids=batch.input_ids, logits_to_keep=batch.marker_columns, **arguments).logits
-        else:
-            logits = model(input_ids=batch.input_ids, **arguments).logits
-            logits = logits.take_along_dim(batch.marker_columns[..., None], dim=1)
-        at_markers: Tensor = logits.flatten(0, 1)[batch.marker_slots]
-        return at_markers.float()
+            logits = model(input_ids=input_ids, logits_to_keep=columns, **arguments).logits
+            return logits
+        logits = model(input_ids=input_ids, **arguments).logits
+        return logits.take_along_dim(columns[..., None], dim=1)
 
     def _attention_arguments(self, batch: Batch) -> dict[str, Any]:
         if self.layout == "tree" and self.kernel != "dense":
             attention = PackAttention(batch.pack, self._layers, self._flash_size)
-            return {**attention.arguments(batch.input_ids.device), "position_ids": batch.position_ids[None]}
+            return {**attention_arguments(attention, batch.input_ids.device), "position_ids": batch.position_ids[None]}
         if self.layout == "tree":
             dtype = self._bare.dtype  # read late, since DeepSpeed casts the model
             mask = tree_masks(batch.subtree_end, batch.position_ids, self._windows, dtype)

@@ -14,7 +14,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from prmtrain.model.batch import send
 from prmtrain.model.mask import span_mask
-from prmtrain.packing.spans import run_starts, spans_of, tile_starts
+from prmtrain.packing.spans import Spans, run_starts, spans_of, tile_starts
 from prmtrain.types import Pack
 
 CPU_TILE, GPU_TILE = 192, 512
@@ -23,18 +23,11 @@ _SHALLOW = 64  # where the mean path is shorter than this, a CPU does better wit
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
 
 
-class Tiles:
-    """Each tile attends to its gathered ancestors and itself under a small mask. It runs wherever SDPA does."""
+class MaskedSpans:
+    """Each span of queries attends to its gathered keys under a small mask. It runs wherever SDPA does."""
 
-    def __init__(self, pack: Pack, window: int | None, device: torch.device, dtype: torch.dtype) -> None:
-        on_cpu = min(CPU_TILE, _SHALLOW) if pack.position_ids.mean() < _SHALLOW else CPU_TILE
-        self._spans = spans = spans_of(pack, tile_starts(pack, on_cpu if device.type == "cpu" else GPU_TILE), window)
-        self._keys = send(spans.keys, device)
-        ends, depths = send(pack.subtree_end, device), send(pack.position_ids, device)
-        self._masks = [
-            span_mask(keys[-count:], keys, ends, depths, window, dtype)
-            for keys, count in zip(self._keys.split(spans.key_counts), spans.query_counts, strict=True)
-        ]
+    def __init__(self, spans: Spans, keys: Tensor, masks: list[Tensor]) -> None:
+        self._spans, self._keys, self._masks = spans, keys, masks
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float) -> Tensor:
         shared = query.shape[1] // key.shape[1]
@@ -53,6 +46,20 @@ class Tiles:
                 )
                 outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, dim=1)
+
+
+class Tiles(MaskedSpans):
+    """Each tile of a pack attends to its ancestors and itself."""
+
+    def __init__(self, pack: Pack, window: int | None, device: torch.device, dtype: torch.dtype) -> None:
+        on_cpu = min(CPU_TILE, _SHALLOW) if pack.position_ids.mean() < _SHALLOW else CPU_TILE
+        spans = spans_of(pack, tile_starts(pack, on_cpu if device.type == "cpu" else GPU_TILE), window)
+        keys, ends, depths = (send(each, device) for each in (spans.keys, pack.subtree_end, pack.position_ids))
+        masks = [
+            span_mask(own[-count:], own, ends, depths, window, dtype)
+            for own, count in zip(keys.split(spans.key_counts), spans.query_counts, strict=True)
+        ]
+        super().__init__(spans, keys, masks)
 
 
 class Runs:

@@ -17,6 +17,11 @@ def span_mask(
     visible = (keys <= queries[:, None]) & (queries[:, None] < subtree_end[keys])
     if window is not None:
         visible &= position_ids[keys] > position_ids[queries, None] - window
+    return additive(visible, dtype)
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """[Q, K] booleans to [1, 1, Q, K]."""
     mask = torch.full(visible.shape, torch.finfo(dtype).min, dtype=dtype, device=visible.device)
     return mask.masked_fill_(visible, 0.0)[None, None]
 

@@ -17,7 +17,7 @@ from prmtrain.types import Pack
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_PATH_PER_TILE = 4  # so the gathered keys are at most five times the pack
+PATH_PER_TILE = 4  # so the gathered keys are at most five times the pack
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def run_starts(pack: Pack) -> list[int]:
 def tile_starts(pack: Pack, size: int) -> list[int]:
     """Tiles of `size` tokens whatever the branches, and larger ones deep in a long path."""
     starts = [0]
-    while (end := starts[-1] + max(size, int(pack.position_ids[starts[-1]]) // _PATH_PER_TILE)) < len(pack.input_ids):
+    while (end := starts[-1] + max(size, int(pack.position_ids[starts[-1]]) // PATH_PER_TILE)) < len(pack.input_ids):
         starts.append(end)
     return starts
 

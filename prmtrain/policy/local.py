@@ -8,6 +8,7 @@ import inspect
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -31,6 +32,7 @@ _CONTEXT_TOKENS = 4  # decoded before a completion, since some tokenizers drop t
 class _Row:
     prompt: Prompt
     prompt_ids: tuple[int, ...]
+    unsaid: str  # the end of the prompt, which the first token must spell
     rng: random.Random
     ids: list[int] = field(default_factory=list)
     completion: Completion | None = None
@@ -60,8 +62,8 @@ class LocalPolicy:
         self._window = getattr(source.config.get_text_config(), "max_position_embeddings", None) or float("inf")
 
     def sample(self, prompts: Sequence[Prompt]) -> list[list[Completion]]:
-        encoded = [(prompt, self._encode(prompt)) for prompt in prompts]
-        rows = [_Row(prompt, ids, random.Random(seed)) for prompt, ids in encoded for seed in prompt.seeds()]
+        encoded = [(prompt, self._healed(prompt, self._encode(prompt))) for prompt in prompts]
+        rows = [_Row(prompt, *start, random.Random(seed)) for prompt, start in encoded for seed in prompt.seeds()]
         by_length, size = sorted(rows, key=lambda row: len(row.prompt_ids)), self._settings.concurrency
         try:
             for start in range(0, len(rows), size):
@@ -88,6 +90,17 @@ class LocalPolicy:
             raise InputError(f"the prompt has {len(ids)} tokens, and the policy reads {self._window} in all")
         return ids
 
+    def _healed(self, prompt: Prompt, ids: tuple[int, ...]) -> tuple[tuple[int, ...], str]:
+        """Some tokenizers join a line break to the indentation after it, so that a bare one would forbid any."""
+        if prompt.prefix.endswith("\n") and not prompt.prefix.endswith("\n\n") and self._decode([ids[-1]]) == "\n":
+            return ids[:-1], "\n"
+        return ids, ""
+
+    @cached_property
+    def _breaks_no_line(self) -> torch.Tensor:
+        texts = self._tokenizer.batch_decode([[token] for token in range(self._vocabulary)])
+        return torch.tensor([not text.startswith("\n") for text in texts], device=self._device)
+
     @torch.inference_mode()
     def _generate(self, rows: list[_Row]) -> None:
         distinct = list(dict.fromkeys(row.prompt_ids for row in rows))
@@ -98,6 +111,8 @@ class LocalPolicy:
         logits, cache = self._forward(ids, mask, None)
         kept = [distinct.index(row.prompt_ids) for row in rows]
         logits = logits[kept]
+        if healed := [at for at, row in enumerate(rows) if row.unsaid]:
+            logits[healed] = logits[healed].masked_fill(self._breaks_no_line[: logits.shape[1]], -torch.inf)
         while True:
             for row, token in zip(rows, self._draw(logits, rows), strict=True):
                 row.ids.append(token)
@@ -139,7 +154,7 @@ class LocalPolicy:
         if not (ended or full or row.prompt.stop):
             return None
         context, written = list(row.prompt_ids[-_CONTEXT_TOKENS:]), row.ids[:-1] if ended else row.ids
-        text = self._decode(context + written)[len(self._decode(context)) :]
+        text = self._decode(context + written)[len(self._decode(context)) + len(row.unsaid) :]
         if (kept := row.prompt.before_stop(text)) is not None:
             return Completion(kept, "stop", len(row.ids))
         return Completion(text, "end" if ended else "length", len(row.ids)) if ended or full else None

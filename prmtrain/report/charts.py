@@ -1,4 +1,4 @@
-"""The report's two charts, as SVG images."""
+"""The reports' charts, as SVG images."""
 
 import base64
 import io
@@ -10,6 +10,7 @@ from matplotlib.figure import Figure as Picture
 from matplotlib.ticker import FuncFormatter, PercentFormatter
 
 from prmtrain.evaluation.figures import Figure
+from prmtrain.evaluation.searches import MAJORITY, Point
 
 _BASELINES = {"oracle": ("#000000", ":"), "majority": ("#777777", "--"), "weighted": ("#777777", "-.")}
 
@@ -35,6 +36,25 @@ def reliability_chart(bins: Sequence[Mapping[str, float]]) -> str:
         scores, correct, [15 + 250 * n / max(steps) for n in steps], "#0072b2", label="a bin, sized by its steps"
     )
     axes.legend(frameon=False, loc="upper left", markerscale=0.6)
+    return _image(picture)
+
+
+def search_chart(points: Sequence[Point]) -> str:
+    """A method that was run has a bar for its interval."""
+    picture, axes = _axes("tokens generated for a problem", "accuracy")
+    for curve in dict.fromkeys(point.curve for point in points):
+        own = [point for point in points if point.curve == curve]
+        colour, style = _BASELINES["majority"] if curve == MAJORITY else (None, "-")
+        tokens, right = [point.generated for point in own], [point.right.mean() for point in own]
+        (line,) = axes.plot(tokens, right, style, color=colour, marker="." if len(own) > 8 else "o", label=curve)
+        for point in own:
+            if point.scored is not None and (interval := point.accuracy.interval):
+                axes.plot([point.generated] * 2, interval, color=line.get_color(), linewidth=1)
+        if curve == MAJORITY:
+            axes.plot(tokens[0], right[0], "s", color="#000000", label="one sample", zorder=3)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda n, _: f"{n:,.0f}"))
+    axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     return _image(picture)
 
 

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.resources import files
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from prmtrain.evaluation import labelled
 from prmtrain.evaluation.figures import Figures
@@ -36,14 +35,17 @@ class _Solution:
     missed: bool
 
 
-def as_html(results: Mapping[str, Result]) -> str:
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+def render(template: str, **values: Any) -> str:
+    options: dict[str, Any] = {"undefined": StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
+    environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, **options)
     environment.filters["rich"] = rich_text
-    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    return environment.get_template(template).render(values)
+
+
+def as_html(results: Mapping[str, Result]) -> str:
     sections = [_section(model, name, result) for model, result in results.items() for name in result.inputs]
-    return template.render(
-        tables=headline_tables(results), notes=notes(results), sections=sections, several=len(results) > 1
-    )
+    tables, several = headline_tables(results), len(results) > 1
+    return render("page.html", tables=tables, notes=notes(results), sections=sections, several=several)
 
 
 def _section(model: str, name: str, result: Result) -> dict[str, Any]:

@@ -1,0 +1,97 @@
+"""What there is to solve: a question with perhaps a gold answer, or a program with its tests."""
+
+import ast
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from prmtrain.errors import InputError
+from prmtrain.evaluation.answers import Grader, normal_form
+from prmtrain.labelling.code import problems as code
+from prmtrain.labelling.code.execute import run_tests
+from prmtrain.labelling.rollouts.outcomes import final_answer, is_right, stated_answer
+from prmtrain.labelling.runner.contract import digest
+from prmtrain.search.steps import FENCE, Boundary
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The PRM reads `text`. The policy is asked `question`, and its reply is begun with `opening`."""
+
+    id: str | int
+    text: str
+    boundary: Boundary
+    gold_answer: str | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    origin: str = field(default="", compare=False)
+
+    @property
+    def question(self) -> str:
+        return self.text
+
+    @property
+    def opening(self) -> str:
+        return f"{FENCE}python\n" if self.boundary.code else ""
+
+    def is_answered(self, solution: str) -> bool:
+        """Some servers do not tell the end of a reply from the end of a step, and would be asked to ramble on."""
+        return not self.boundary.code and stated_answer(solution, self.gold_answer or "") is not None
+
+    def answer(self, solution: str) -> str | None:
+        return solution if self.boundary.code else final_answer(solution, self.gold_answer or "")
+
+    def ballot(self, solution: str) -> str | None:
+        """What a solution votes for. Programs agree when they differ only in layout and comments."""
+        if (answer := self.answer(solution)) is None or not self.boundary.code:
+            return answer and normal_form(answer)
+        try:
+            return digest(ast.dump(code.parse(answer, "the program")))[:16]
+        except InputError:
+            return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program(Problem):
+    given: str  # HumanEval's signature and docstring, which the policy goes on from
+    example: str  # one of MBPP's tests, without which the function's name is unknown
+    imports: str
+    tests: str
+
+    def __post_init__(self) -> None:
+        if sys.platform == "win32":
+            raise InputError("tests are run under limits that Windows does not have. Use Linux, macOS or WSL")
+
+    @property
+    def question(self) -> str:
+        if self.given:
+            return f"Complete this function.\n\n{FENCE}python\n{self.given}{FENCE}"
+        return f"{self.text}\nThe code must pass this test:\n{self.example}"
+
+    @property
+    def opening(self) -> str:
+        return super().opening + self.given
+
+    def answer(self, solution: str) -> str:
+        return self.given + solution
+
+
+@dataclass
+class Judge:
+    """Says whether answers are right. It runs programs, and that is no security sandbox."""
+
+    test_time_limit: float = 10.0
+    memory_limit: int = 1024
+    grader: Grader = field(default_factory=Grader, compare=False)
+
+    def is_right(self, problem: Problem, answer: str | None) -> bool | None:
+        """None without a gold answer or tests. What is not decided in time is wrong, and is counted."""
+        if not isinstance(problem, Program):
+            return None if problem.gold_answer is None else bool(is_right(answer, problem.gold_answer, self.grader))
+        if answer is None:
+            return False
+        limits = self.test_time_limit, self.memory_limit
+        status = run_tests(problem.imports, answer, problem.tests, seconds=limits[0], megabytes=limits[1]).status
+        if status not in ("passed", "failed"):
+            self.grader.counts[f"programs_failed_by_{status}"] += 1
+        return status == "passed"
