@@ -21,7 +21,7 @@ def run(arguments: Namespace, folder: Path) -> None:
     for workload in (WORKLOADS[name] for name in chosen):
         traces = workload.sample(arguments.data, arguments.problems or 20)
         rows, scores = save_rows(traces, folder / "rows.jsonl"), "score" in workload.contenders
-        start = _untrained_prm(model, folder) if scores else model
+        start = untrained_prm(model, folder) if scores else model
         job = Job(start, rows, folder / "run", workload.max_tokens, workload.overrides, trl)
         labels = sum(scores or label is not None for trace in traces for label in trace.labels)
         runs = _race(workload, job, arguments.repeats, arguments.patience)
@@ -55,7 +55,7 @@ def _install_trl(folder: Path) -> Path:
     return folder
 
 
-def _untrained_prm(model: Path, folder: Path) -> Path:
+def untrained_prm(model: Path, folder: Path) -> Path:
     job = Job(model, Path("demo:arithmetic"), folder / "prm", 2048, (), None)
     apart(train, job.recipe("train.max_steps=0"))
     return job.folder

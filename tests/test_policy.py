@@ -82,6 +82,23 @@ def test_a_prefix_is_tokenised_as_in_a_whole_solution(base_model):
     assert list(ids) == whole[:-3]
 
 
+def test_a_line_may_be_indented_though_its_break_is_already_written(tmp_path, smollm2_tokenizer):
+    """This tokenizer joins the two. The model here likes a word best, and the joined token next."""
+    policy = local(tiny.save_base_model(tmp_path, "llama", smollm2_tokenizer), temperature=0, max_tokens=1, chat=False)
+    (joined,), (word,), seen = smollm2_tokenizer.encode("\n   "), smollm2_tokenizer.encode("word"), []
+
+    def forward(ids, mask, cache):
+        seen.append(smollm2_tokenizer.decode(ids[0]))
+        logits = torch.zeros(1, len(smollm2_tokenizer))
+        logits[0, joined], logits[0, word] = 1, 2
+        return logits, cache
+
+    policy._forward = forward
+    assert policy.sample([Prompt("P", "if x:\n", stop=("\n",))]) == [[Completion("   ", "length", 1)]]
+    assert policy.sample([Prompt("P", "if x:")])[0][0].text == "word"
+    assert seen == ["P\n\nif x:"] * 2
+
+
 def test_a_model_is_prompted_as_it_was_tuned_and_known_by_its_weights(tmp_path, base_model):
     tokenizer = demo_tokenizer()
     tokenizer.chat_template = "<{{ messages[0].content }}>"

@@ -6,8 +6,11 @@ import pytest
 from playwright.sync_api import sync_playwright
 from test_eval_labels import generated as labelled
 from test_eval_samples import generated, shuffled
+from test_search_methods import search
 
 from prmtrain.report.formulas import rich_text
+from prmtrain.report.searches import SearchReport
+from prmtrain.search.methods import BestOfN, Greedy
 
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script> & </div></details>'
 
@@ -96,3 +99,25 @@ def test_text_stays_text_and_formulas_are_drawn(show):
 def test_no_text_is_lost_in_a_formula():
     assert "50" in rich_text(r"\[ 20% \times 50 = 10 \]")
     assert "<mtable" in rich_text(r"\begin{align*} a &= 1 \\ b &= 2 \end{align*}")
+
+
+def test_a_search_report_has_its_chart_and_shows_what_became_of_each_step(browser, tmp_path):
+    after = {MARKUP: ["+a", f"+{MARKUP}"], "+a": ["-b", "-c"], f"+{MARKUP}": ["+is 1."]}
+    report, samples = SearchReport(), {MARKUP: ["-is 2", "+is 1"]}
+    report.add([search(Greedy(2), after, [MARKUP], gold="1"), search(BestOfN(2), samples, [MARKUP], gold="1")])
+    (tmp_path / "search.html").write_text(report.as_html({"problems": 1}))
+    page = browser.new_page(offline=True)
+    page.goto((tmp_path / "search.html").as_uri())
+    assert (page.title(), page.locator("img").evaluate("image => image.naturalWidth > 100")) == ("PRM search", True)
+    assert page.locator("tr th:first-child").all_inner_texts()[1:] == [
+        "one sample",
+        "best-of-n, N = 2",
+        "greedy, B = 2",
+    ]
+    look = "node => [node.firstChild.innerText, node.offsetLeft, getComputedStyle(node).backgroundColor]"
+    states, lefts, colours = zip(
+        *page.locator("details").first.locator(".node").evaluate_all(f"all => all.map({look})"), strict=True
+    )
+    assert states == ("backtracked", "rejected", "rejected", "accepted", "accepted")
+    assert lefts[0] == lefts[3] < lefts[1] == lefts[2] == lefts[4]
+    assert len(set(colours)) == 3

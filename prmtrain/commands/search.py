@@ -44,7 +44,9 @@ def configure(parser: ArgumentParser) -> None:
     add("--report", metavar="FILE", help="write an HTML page of accuracy against tokens, and of search trees")
     add("--seed", type=int, default=0, metavar="N", help="decides all that is drawn at random (default: 0)")
     add("--separator", choices=BOUNDARIES, help="what ends a step (default: blank-line, or code-line for code)")
-    add("--test-time-limit", type=above_zero, default=10.0, metavar="SECONDS", help="of a program's tests (default: 10)")
+    add(
+        "--test-time-limit", type=above_zero, default=10.0, metavar="SECONDS", help="of a program's tests (default: 10)"
+    )
     add("--memory-limit", type=at_least(64), default=1024, metavar="MIB", help="of a program's tests (default: 1024)")
 
     add = parser.add_argument_group("the method").add_argument
@@ -72,7 +74,12 @@ def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the PRM").add_argument
     add("--model", help="a trained or a published PRM: a folder or a Hub id. The baselines need none")
     add("--aggregate", choices=list(AGGREGATES), help="step scores to one score (default: the model's, usually min)")
-    add("--cache-tokens", type=at_least(0), metavar="N", help=f"whose keys and values are kept (default: {CACHE_TOKENS})")
+    add(
+        "--cache-tokens",
+        type=at_least(0),
+        metavar="N",
+        help=f"whose keys and values are kept (default: {CACHE_TOKENS})",
+    )
     add_model_arguments(parser)
     add_policy_options(parser, required=True)
 
@@ -94,10 +101,14 @@ def run(arguments: Namespace) -> None:
         logger.warning("At temperature 0, all the candidates after a step are the same.")
     model, load = _scorer(arguments, settings)
     judge = Judge(arguments.test_time_limit, arguments.memory_limit)
-    plan = Plan(methods=methods, policy=policy, model=model, aggregate=arguments.aggregate, seed=arguments.seed, judge=judge)
+    plan = Plan(
+        methods=methods, policy=policy, model=model, aggregate=arguments.aggregate, seed=arguments.seed, judge=judge
+    )
     report = SearchReport()
     with ExitStack() as stack:
-        results = stack.enter_context(searching(problems, plan, load, counts, output=arguments.output, on_invalid=on_invalid))
+        results = stack.enter_context(
+            searching(problems, plan, load, counts, output=arguments.output, on_invalid=on_invalid)
+        )
         output = stack.enter_context(open_output(arguments.output))
         samples = arguments.samples_output and stack.enter_context(open_output(arguments.samples_output))
         for rows in results:

@@ -59,7 +59,9 @@ def _lines(points: list[Point]) -> list[tuple[str, ...]]:
         name = f"{point.curve}, {'B' if point.curve in ('greedy', 'beam') else 'N'} = {point.size}"
         costs = ["" if cost is None else f"{cost:,.0f}" for cost in (point.generated, point.scored, point.flagged)]
         over_one = "" if single is None or point is single else _percent(point.over(single), "+")
-        over_vote = "" if vote is None or point.curve == MAJORITY else f"{_percent(point.over(vote), '+')}, N = {vote.size}"
+        over_vote = (
+            "" if vote is None or point.curve == MAJORITY else f"{_percent(point.over(vote), '+')}, N = {vote.size}"
+        )
         lines.append(("one sample" if point is single else name, _percent(point.accuracy), *costs, over_one, over_vote))
     return sorted(lines, key=lambda line: line[0] != "one sample")
 

@@ -50,7 +50,10 @@ def searching(
     settings = json.loads(as_json(plan))
     run = settings | {"method": ",".join(method.name for method in plan.methods), "input": digest(problems)}
     how = {name: settings[name] for name in ("policy", "model", "aggregate", "seed")}
-    with progress_beside(output, run, len(problems) * len(plan.methods)) as (progress, path), closing(plan.judge.grader):
+    with (
+        progress_beside(output, run, len(problems) * len(plan.methods)) as (progress, path),
+        closing(plan.judge.grader),
+    ):
         results = _in_order(problems, plan, _search(problems, plan, how, load_scorer, progress, on_invalid), progress)
         if path is not None:  # no draft of an output lies about while the work goes on
             for _ in results:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -67,6 +68,14 @@ def as_json(value: Any) -> str:
 
 def digest(value: Any) -> str:
     return hashlib.sha256(as_json(value).encode()).hexdigest()
+
+
+def item_seeds(contents: Sequence[str], seed: int) -> Iterator[int]:
+    """An item's seed does not depend on its neighbours, except that copies of it differ."""
+    copies: Counter[str] = Counter()
+    for content in contents:
+        copies[content] += 1
+        yield int(digest([seed, content, copies[content]])[:15], 16)
 
 
 def _plain(value: Any) -> Any:

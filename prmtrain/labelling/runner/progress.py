@@ -1,7 +1,9 @@
 """The progress file: a line that identifies the run, then a line for each finished item, appended as it ends."""
 
 import json
+import logging
 import os
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,8 +11,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from prmtrain.errors import InputError, brief
-from prmtrain.files import try_lock
+from prmtrain.files import try_lock, user_path
 from prmtrain.labelling.runner.workers import Outcome
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _SYNC_SECONDS = 5.0
@@ -70,6 +74,28 @@ class Progress:
         if time.monotonic() - self._synced > _SYNC_SECONDS:
             os.fsync(self._stream.fileno())
             self._synced = time.monotonic()
+
+
+@contextmanager
+def progress_beside(
+    output: str | Path | None, run: Mapping[str, Any], total: int
+) -> Iterator[tuple[Progress, Path | None]]:
+    """A stream gets a nameless file, in which items wait for those before them."""
+    target = None if output is None or output == "-" else user_path(output)
+    if target is not None and (target.is_dir() or str(output).endswith("/")):
+        raise InputError(f"cannot write {output}: it is a folder. Name a file.")
+    if target is None or (target.exists() and not target.is_file()):
+        with tempfile.TemporaryFile() as stream:
+            yield Progress(stream), None
+    else:
+        path = target.with_name(f"{target.name}.progress")
+        with open_progress(path, run) as progress:
+            try:
+                yield progress, path
+            except BaseException:
+                if progress:
+                    logger.warning("%d of %d items are kept in %s, to continue from.", len(progress), total, path)
+                raise
 
 
 @contextmanager

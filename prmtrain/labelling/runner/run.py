@@ -2,18 +2,25 @@
 
 import json
 import logging
-import tempfile
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
 from prmtrain.errors import InputError, reject
-from prmtrain.files import open_output, user_path, write_row
-from prmtrain.labelling.runner.contract import RECORD, RECORD_FORMAT_VERSION, Item, Labeller, as_json, digest
-from prmtrain.labelling.runner.progress import Progress, open_progress
+from prmtrain.files import open_output, write_row
+from prmtrain.labelling.runner.contract import (
+    RECORD,
+    RECORD_FORMAT_VERSION,
+    Item,
+    Labeller,
+    as_json,
+    digest,
+    item_seeds,
+)
+from prmtrain.labelling.runner.progress import Progress, progress_beside
 from prmtrain.labelling.runner.workers import Outcome, usable_cores, work
 from prmtrain.types import CLASSES, class_of
 
@@ -42,45 +49,18 @@ def run_labeller(labeller: Labeller, items: Iterable[Item], options: RunOptions)
     how = json.loads(as_json({**labeller.describe(), "seed": options.seed, "settings": labeller}))
     run = how | {"time_limit": options.time_limit, "input": digest([[item.id for item in items], contents])}
     counts = Counter(items=len(items))
-    with _progress(options.output, run) as (progress, path):
-        outcomes = _in_order(labeller, items, _seeds(contents, options.seed), options, progress)
-        try:
-            with closing(outcomes):
-                if path is not None:  # no draft of the output lies about while the work goes on
-                    for _ in outcomes:
-                        pass
-                ready = outcomes if path is None else (progress[index] for index in range(len(items)))
-                with open_output(options.output) as stream:
-                    for item, outcome in zip(items, ready, strict=True):
-                        _write(stream, item, outcome, how, counts)
-        except BaseException:
-            if path is not None and progress:
-                logger.warning("%d of %d items are kept in %s, to continue from.", len(progress), len(items), path)
-            raise
+    with (
+        progress_beside(options.output, run, len(items)) as (progress, path),
+        closing(_in_order(labeller, items, item_seeds(contents, options.seed), options, progress)) as outcomes,
+    ):
+        if path is not None:  # no draft of the output lies about while the work goes on
+            for _ in outcomes:
+                pass
+        ready = outcomes if path is None else (progress[index] for index in range(len(items)))
+        with open_output(options.output) as stream:
+            for item, outcome in zip(items, ready, strict=True):
+                _write(stream, item, outcome, how, counts)
     return counts
-
-
-@contextmanager
-def _progress(output: str | Path | None, run: dict[str, Any]) -> Iterator[tuple[Progress, Path | None]]:
-    """A stream gets a nameless file, in which items wait for those before them."""
-    target = None if output is None or output == "-" else user_path(output)
-    if target is not None and (target.is_dir() or str(output).endswith("/")):
-        raise InputError(f"cannot write {output}: it is a folder. Name a file.")
-    if target is None or (target.exists() and not target.is_file()):
-        with tempfile.TemporaryFile() as stream:
-            yield Progress(stream), None
-    else:
-        path = target.with_name(f"{target.name}.progress")
-        with open_progress(path, run) as progress:
-            yield progress, path
-
-
-def _seeds(contents: Sequence[str], seed: int) -> Iterator[int]:
-    """An item's seed does not depend on its neighbours, except that copies of it differ."""
-    copies: Counter[str] = Counter()
-    for content in contents:
-        copies[content] += 1
-        yield int(digest([seed, content, copies[content]])[:15], 16)
 
 
 def _in_order(
