@@ -27,11 +27,12 @@ from prmtrain.training.trainer import PRMTrainer
 
 Curve = list[tuple[float, float]]  # seconds and AUROC
 
-RATES = (1e-4, 3e-4, 1e-3, 3e-3)
+RATES = (1.5e-4, 3e-4, 6e-4, 1.2e-3, 2.4e-3)
 CONTENDERS = {
     "rows": ("packing.layout=rows",),
     "whole trees": (),
-    "trees in eighths of a step": ("packing.branch_tokens=128",),
+    # An epoch of trees has a tenth of the rows' steps. Smaller ones and two more epochs fit in a third of the time.
+    "trees in smaller steps": ("packing.branch_tokens=128", "packing.max_tokens=512", "train.num_train_epochs=5"),
 }
 _WORDS = string.ascii_letters + string.digits  # each is one token of the demonstration model
 _STEPS, _CANDIDATES = 12, 5
