@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 TRACE_FORMAT_VERSION = 1
 
 Label = bool | float | Literal["neutral"] | None
-_PLAIN_LABELS = frozenset({bool, type(None)})
+PLAIN_LABELS = frozenset({bool, type(None)})
 Aggregate = Literal["min", "product", "mean", "last"]
 # "prefixes" is the rows layout for a model that reads ahead: each step ends a row of its own.
 Layout = Literal["tree", "rows", "prefixes"]
@@ -89,7 +89,7 @@ class Trace:
         if self.labels == ():
             labels: tuple[Label, ...] = (None,) * len(self.steps)
         elif len(self.labels) == len(self.steps):
-            plain = _PLAIN_LABELS.issuperset(map(type, self.labels))  # as nearly all are, so spare them the calls
+            plain = PLAIN_LABELS.issuperset(map(type, self.labels))  # as nearly all are, so spare them the calls
             labels = tuple(self.labels if plain else map(_checked_label, self.labels, range(len(self.labels))))
         else:
             raise InputError(f"{len(self.steps)} steps but {len(self.labels)} labels; use null for an unlabelled step")
@@ -127,6 +127,8 @@ def _checked_label(label: object, index: int) -> Label:
         return label
     if label == "neutral":
         return "neutral"
+    if type(label) is float and 0 <= label <= 1:  # ten times faster than asking `Real`
+        return label
     if isinstance(label, Real) and label >= 0 and label <= 1:  # type: ignore[operator]
         return bool(label) if isinstance(label, Integral) else float(label)
     raise InputError(

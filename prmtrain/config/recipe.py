@@ -4,6 +4,7 @@ import os
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     ConfigDict,
     Discriminator,
@@ -37,9 +38,17 @@ FormatName = Literal[
     "search_and_learn",
     "qwen_samples",
     "gsm8k_solutions",
+    "prm800k_flat",
+    "rlhflow",
+    "fover_conversation",
+    "openrlhf",
+    "openr",
+    "math_aps",
+    "math_aps_tree",
 ]
 ModelFormat = Literal["qwen", "skywork", "math-shepherd", "rlhflow", "fover", "babelscape", "trl", "judge"]
 NeutralPolicy = Literal["positive", "negative", "ignore", "class"]
+ZeroMeans = Literal["wrong", "neutral"]
 OnInvalid = Literal["error", "skip"]
 DType = Literal["float32", "bfloat16"]
 KeepOrDrop = Literal["keep", "drop"]
@@ -103,6 +112,11 @@ class PRMSection(Section):
     aggregate: Aggregate | None = None
 
 
+def _unescaped(text: str) -> str:
+    """A shell, and YAML without double quotes, leave `\\n` as two characters."""
+    return text.replace("\\n", "\n").replace("\\t", "\t")
+
+
 class Source(Section):
     path: str = Field(min_length=1)
     weight: PositiveFloat = 1.0
@@ -111,6 +125,9 @@ class Source(Section):
     subset: str | None = None
     data_files: str | None = None
     revision: str | None = None
+    columns: dict[str, str] | None = None
+    step_separator: Annotated[str, Field(min_length=1), AfterValidator(_unescaped)] | None = None
+    zero_means: ZeroMeans | None = None
 
 
 def _as_sources(value: Any) -> Any:

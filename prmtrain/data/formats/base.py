@@ -6,12 +6,17 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 from prmtrain.config.recipe import PRM800KOptions
+from prmtrain.data.fields import COMMON, fold
+from prmtrain.data.labels import Scale
+from prmtrain.data.messages import text_of
 from prmtrain.data.rows import Row
+from prmtrain.data.steps import split_solution
 from prmtrain.errors import InputError, brief
 from prmtrain.types import Label, Trace
 
 _KIND_NAMES = {str: "a string", list: "a list", dict: "an object", bool: "true or false", int: "an integer"}
-_COMMON_FIELDS = ("id", "answer", "gold_answer", "correct", "format_version")
+_MISSING = object()
+STEP_LISTS = ("steps", "solution_steps", "completions")
 
 
 class Reader(ABC):
@@ -19,10 +24,21 @@ class Reader(ABC):
 
     fields: ClassVar[tuple[str, ...]]  # those that identify the format
     optional_labels: ClassVar[str | None] = None  # the one among them that unlabelled rows lack
+    roles: ClassVar[Mapping[str, str]] = {}  # those that synonyms may stand for, as "problem", "steps" or "labels"
+    scaled: ClassVar[str | None] = None  # the one that lists labels on the source's scale
+    optional: ClassVar[tuple[str, ...]] = ()  # the other fields that it reads
+    unless: ClassVar[tuple[str, ...]] = ()  # a row that has one of these is in another format
 
-    def __init__(self, options: PRM800KOptions, counts: Counter[str]) -> None:
+    def __init__(self, options: PRM800KOptions, counts: Counter[str], scale: Scale, separator: str | None) -> None:
         self.options = options
         self.counts = counts
+        self.scale = scale
+        self.separator = separator
+
+    @staticmethod
+    def fits(own: Mapping[str, type], row: Mapping[str, type]) -> bool:
+        """Whether the types of the format's own fields, and of all the row's, tell for this format."""
+        return True
 
     @abstractmethod
     def read(self, row: Row) -> list[Trace]: ...
@@ -31,12 +47,25 @@ class Reader(ABC):
         """The traces still held back when the file ends."""
         return []
 
+    def problem(self, row: Row) -> str:
+        return text_of(row.fields[self.fields[0]], self.fields[0], "user", self.counts)
+
+    def steps(self, row: Row) -> list[Any]:
+        """From a list of strings or of the assistant's messages, or from one string."""
+        key = self.fields[1]
+        if isinstance(steps := row.fields[key], str):
+            return split_solution(steps, self.separator, self.counts)
+        steps = get(row.fields, key, list)
+        if steps and isinstance(steps[0], dict | list):
+            return [text_of(step, f"{key}[{place}]", "assistant", self.counts) for place, step in enumerate(steps)]
+        return steps  # type: ignore[no-any-return]
+
     def trace(
         self, row: Row, problem: str, steps: Sequence[str], labels: Sequence[Label], *, used: Collection[str] = ()
     ) -> Trace:
         """A trace with the row's id, answers and outcome, and its unused fields as `extra`."""
         fields = row.fields
-        correct, known = fields.get("correct"), {*self.fields, *used, *_COMMON_FIELDS}
+        correct, known = fields.get("correct"), {*self.fields, *used, *COMMON}
         return Trace(
             problem,
             steps,
@@ -54,21 +83,29 @@ def get(fields: Any, key: str, kind: type, *, optional: bool = False, within: st
     """A field of the given type. An optional one may be absent or null."""
     if not isinstance(fields, dict):
         raise InputError(f"{within or 'the row'} must be an object, not {brief(fields)}")
-    name, value = f"{within}.{key}" if within else key, fields.get(key)
-    if value is None and optional:
+    if (value := fields.get(key, _MISSING)) is _MISSING and within:
+        value = member(fields, key, _MISSING)
+    if type(value) is kind:
+        return value
+    if optional and (value is None or value is _MISSING):
         return None
-    if key not in fields:
+    if kind is int and isinstance(value, float) and value.is_integer():  # as tables with nulls store integers
+        return int(value)
+    name = f"{within}.{key}" if within else key
+    if value is _MISSING:
         raise InputError(f"the field {name!r} is missing")
-    if type(value) is not kind:
-        raise InputError(f"{name!r} must be {_KIND_NAMES[kind]}, not {'null' if value is None else brief(value)}")
-    return value
+    raise InputError(f"{name!r} must be {_KIND_NAMES[kind]}, not {'null' if value is None else brief(value)}")
 
 
 def get_integer(fields: Any, key: str, *, optional: bool = False, within: str = "") -> Any:
-    """An integer field. Tables with nulls store their integers as floats."""
-    if isinstance(fields, dict) and isinstance(value := fields.get(key), float) and value.is_integer():
-        return int(value)
     return get(fields, key, int, optional=optional, within=within)
+
+
+def member(fields: Mapping[str, Any], key: str, default: Any = None) -> Any:
+    """A field of an inner object, in any letter case. A row's own fields have been renamed by now."""
+    if key in fields:
+        return fields[key]
+    return next((value for name, value in fields.items() if fold(name) == key), default)
 
 
 def answer_text(fields: Mapping[str, Any], key: str) -> str | None:

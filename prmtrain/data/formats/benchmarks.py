@@ -1,6 +1,7 @@
 """Benchmarks that name the wrong steps of each solution."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from prmtrain.data.formats.base import Reader, answer_text, get, get_integer
 from prmtrain.data.rows import Row
@@ -12,15 +13,17 @@ class BigBenchMistakeReader(Reader):
     """`mistake_index` is the first wrong step, from 0, or null. Nothing is known of the steps after it."""
 
     fields = ("input", "steps", "mistake_index")
+    roles: ClassVar = {"input": "problem"}
+    optional = ("target",)
 
     def read(self, row: Row) -> list[Trace]:
-        steps, error = get(row.fields, "steps", list), get_integer(row.fields, "mistake_index", optional=True)
+        steps, error = self.steps(row), get_integer(row.fields, "mistake_index", optional=True)
         labels: list[Label] = [True] * len(steps)
         if error is not None:
             if not 0 <= error < len(steps):
                 raise InputError(f"'mistake_index' is {error}, but there are {len(steps)} steps, counted from 0")
             labels[error:] = [False] + [None] * (len(steps) - error - 1)
-        trace = self.trace(row, get(row.fields, "input", str), steps, labels, used=["target"])
+        trace = self.trace(row, self.problem(row), steps, labels, used=self.optional)
         gold = answer_text(row.fields, "target")
         return [trace if gold is None else replace(trace, gold_answer=gold, correct=trace.answer == gold)]
 
@@ -29,14 +32,15 @@ class PRMBenchReader(Reader):
     """`error_steps` counts from 1 and may name several steps. All the others are correct."""
 
     fields = ("modified_question", "modified_process", "error_steps")
+    optional = ("idx", "classification")
 
     def read(self, row: Row) -> list[Trace]:
         fields = row.fields
-        steps, errors = get(fields, "modified_process", list), get(fields, "error_steps", list)
+        steps, errors = self.steps(row), get(fields, "error_steps", list)
         if not all(type(error) in (int, float) and error >= 1 and error % 1 == 0 for error in errors):
             raise InputError(f"'error_steps' must hold step numbers from 1, not {brief(errors)}")
         labels = [number not in errors for number in range(1, len(steps) + 1)]
-        trace = self.trace(row, get(fields, "modified_question", str), steps, labels)
+        trace = self.trace(row, self.problem(row), steps, labels)
         self.counts["error_steps_past_the_end_ignored"] += sum(error > len(steps) for error in errors)
         if "id" not in fields and "idx" in fields:  # `idx` repeats across classes
             trace = replace(trace, id=f"{fields.get('classification')}_{fields['idx']}")

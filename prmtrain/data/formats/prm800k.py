@@ -1,21 +1,21 @@
-"""PRM800K, as OpenAI released it and as one row per candidate step.
+"""PRM800K, as OpenAI released it, as one row per candidate step, and as one row per solution.
 
-Both give one trace for the path that the labeller followed, and one for each other candidate, in which the shared
-earlier steps are unlabelled. So every rating is supervised exactly once.
+The first two give one trace for the path that the labeller followed, and one for each other candidate, in which the
+shared earlier steps are unlabelled. So every rating is supervised exactly once.
 """
 
-from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
-from prmtrain.config.recipe import PRM800KOptions
-from prmtrain.data.formats.base import Reader, answer_text, get, get_integer
+from prmtrain.data.formats.base import Reader, answer_text, get, get_integer, member
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError
 from prmtrain.types import Label, Trace
 
 _RATINGS: dict[int | None, Label] = {1: True, 0: "neutral", -1: False, None: None}
 _ANSWER_HEADING = "# Answer"
+_GOLD = "ground_truth_answer"
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +27,11 @@ class _Candidate:
 
 class RawReader(Reader):
     fields = ("question", "label")
+    optional = ("is_quality_control_question", "is_initial_screening_question")
+
+    @staticmethod
+    def fits(own: Mapping[str, type], row: Mapping[str, type]) -> bool:
+        return dict in own.values()
 
     def read(self, row: Row) -> list[Trace]:
         question, verdict = get(row.fields, "question", dict), get(row.fields, "label", dict)
@@ -45,8 +50,10 @@ class RawReader(Reader):
             if followed is None:
                 raise InputError(f"label.steps[{index}] has no chosen completion, yet later steps follow it")
         # The release does not say what this field of a human-written step means.
-        written = [human for step in steps if isinstance(human := step.get("human_completion"), dict)]
-        self.counts["corrected_ratings_not_used"] += sum(human.get("corrected_rating") is not None for human in written)
+        written = [human for step in steps if isinstance(human := member(step, "human_completion"), dict)]
+        self.counts["corrected_ratings_not_used"] += sum(
+            member(human, "corrected_rating") is not None for human in written
+        )
 
         path: list[_Candidate] = []
         alternatives = []
@@ -59,7 +66,7 @@ class RawReader(Reader):
                 else:
                     alternatives.append(_trace(row, [*prefix, candidate], f"/{index}.{place}"))
         path += self._unrated_tail(path, generated)
-        return [_trace(row, path, ""), *alternatives] if path else alternatives
+        return self.scale.rated([_trace(row, path, ""), *alternatives] if path else alternatives)
 
     def _drops(self, fields: dict[str, Any], verdict: dict[str, Any]) -> bool:
         reason = get(verdict, "finish_reason", str, optional=True, within="label")
@@ -98,7 +105,7 @@ def _level(step: Any, index: int, generated: list[str]) -> tuple[list[_Candidate
     followed = get_integer(step, "chosen_completion", optional=True, within=within)
     if followed is not None and not 0 <= followed < len(candidates):
         raise InputError(f"{within}.chosen_completion is {followed}, but there are {len(candidates)} completions")
-    if (human := step.get("human_completion")) is not None:
+    if (human := member(step, "human_completion")) is not None:
         written = _candidate({"text": human} if isinstance(human, str) else human, f"{within}.human_completion")
         candidates.append(replace(written, label=True) if written.label is None else written)
         followed = len(candidates) - 1 if followed is None else followed
@@ -126,7 +133,7 @@ def _trace(row: Row, path: list[_Candidate], id_suffix: str) -> Trace:
         [step.text for step in path],
         [step.label for step in path],
         id=row.default_id + id_suffix,
-        gold_answer=answer_text(question, "ground_truth_answer"),
+        gold_answer=answer_text({_GOLD: member(question, _GOLD)}, _GOLD),
         origin=row.origin,
     )
     _, heading, answer = path[-1].text.rpartition(_ANSWER_HEADING)
@@ -146,10 +153,9 @@ class CandidateReader(Reader):
     """Preferred rows that continue one another are joined. In any other order, each label still counts once."""
 
     fields = ("instruction", "responses", "next_response", "rating")
-
-    def __init__(self, options: PRM800KOptions, counts: Counter[str]) -> None:
-        super().__init__(options, counts)
-        self._path: Trace | None = None
+    roles: ClassVar = {"instruction": "problem"}
+    optional = ("is_human_response", "is_solution", "is_preferred_response")
+    _path: Trace | None = None
 
     def read(self, row: Row) -> list[Trace]:
         fields = row.fields
@@ -158,17 +164,37 @@ class CandidateReader(Reader):
         label = _rating(fields)
         if label is None and get(fields, "is_human_response", bool, optional=True):
             label = True
-        flags = ("is_human_response", "is_solution", "is_preferred_response")
-        trace = self.trace(row, get(fields, "instruction", str), steps, [None] * len(history) + [label], used=flags)
-        trace = _with_outcome(trace, trace.answer)
+        trace = self.trace(row, self.problem(row), steps, [None] * len(history) + [label], used=self.optional)
+        (trace,) = self.scale.rated([_with_outcome(trace, trace.answer)])
         if not get(fields, "is_preferred_response", bool, optional=True):
             return [trace]
         path = self._path
         if path is not None and (path.problem, path.steps) == (trace.problem, trace.steps[:-1]):
-            self._path = replace(trace, labels=[*path.labels, label])
+            self._path = replace(trace, labels=[*path.labels, trace.labels[-1]])
             return []
         finished, self._path = self.finish(), trace
         return finished
 
     def finish(self) -> list[Trace]:
         return [] if self._path is None else [self._path]
+
+
+class FlatReader(Reader):
+    """Rating stops at the first error, which `first_error` counts from 1. The steps after it are unlabelled."""
+
+    fields = ("problem", "steps", "ratings", "first_error")
+    roles: ClassVar = {"problem": "problem"}
+    optional = ("truth",)
+    unless = ("labels", "label")
+
+    def read(self, row: Row) -> list[Trace]:
+        steps, ratings = self.steps(row), get(row.fields, "ratings", list)
+        labels = [_rating({"rating": rating}, f"ratings[{place}]") for place, rating in enumerate(ratings)]
+        if labels and labels[-1] is False:
+            labels += [None] * (len(steps) - len(labels))
+        trace = self.trace(row, self.problem(row), steps, labels, used=self.optional)
+        error = labels.index(False) + 1 if False in labels else None
+        if (stated := get_integer(row.fields, "first_error", optional=True)) != error:
+            raise InputError(f"'first_error' is {stated}, but the ratings give {error}, counting from 1")
+        trace = replace(trace, gold_answer=answer_text(row.fields, "truth") or trace.gold_answer)
+        return self.scale.rated([_with_outcome(trace, trace.answer) if trace.correct is None else trace])

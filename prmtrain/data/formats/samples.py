@@ -1,6 +1,6 @@
 """Sampled solutions for best-of-N. They have outcomes or gold answers, often scores, and no step labels."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from prmtrain.data.formats.base import Reader, answer_text, get
@@ -18,6 +18,7 @@ class PRM800KScoredReader(Reader):
     """PRM800K's scored samples cut down to their scores. With their steps, they are traces."""
 
     fields = ("problem", "is_correct")
+    unless = ("steps", "solution_steps")
 
     def read(self, row: Row) -> list[Trace]:
         if not (steps := get(row.fields, "steps", list, optional=True)):
@@ -35,7 +36,7 @@ class _ManyReader(Reader):
 
     def sample(self, row: Row, name: object, steps: list[str], extra: dict[str, Any], **known: Any) -> Trace:
         shared = {k: v for k, v in row.fields.items() if isinstance(v, str | int | float) and self.passes_on(k)}
-        problem = get(row.fields, self.fields[0], str)
+        problem = self.problem(row)
         return Trace(problem, steps, id=f"{row.default_id}/{name}", extra=shared | extra, origin=row.origin, **known)
 
     def passes_on(self, key: str) -> bool:
@@ -64,6 +65,7 @@ class QwenSamplesReader(_ManyReader):
     """Qwen2.5-Math's evaluation output: `score` is each sample's outcome, and `pred_score` a reward model's logit."""
 
     fields = ("question", "response", "pred", "score")
+    optional = ("pred_score", "gt")
 
     def read(self, row: Row) -> list[Trace]:
         rated = ["pred_score"] if "pred_score" in row.fields else []
@@ -96,6 +98,10 @@ class GSM8KSolutionsReader(_ManyReader):
     """GSM8K's model solutions: one object for each generator. Every line is a step, and the last reads `A: ...`."""
 
     fields = ("question", "ground_truth")
+
+    @staticmethod
+    def fits(own: Mapping[str, type], row: Mapping[str, type]) -> bool:
+        return dict in row.values()
 
     def read(self, row: Row) -> list[Trace]:
         gold, traces = _after_a(get(row.fields, "ground_truth", str)), []

@@ -1,0 +1,123 @@
+"""Field names as people write them: in any letter case, under a synonym, or as a source's `columns` state them.
+
+A name spelt our way beats one in another case, which beats a synonym. Two equal claims are an error, never a guess.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from prmtrain.config.recipe import Source
+from prmtrain.data.messages import text_of
+from prmtrain.data.rows import Row
+from prmtrain.errors import InputError, brief, suggest
+
+# Any row may have these.
+COMMON = ("id", "answer", "gold_answer", "correct", "format_version")
+# A row that has a question beside a prompt has the bare problem in the first.
+_QUESTIONS = ("problem", "question")
+_PROMPTS = ("prompt", "instruction", "query", "input")
+PROBLEMS = (*_QUESTIONS, *_PROMPTS)
+STEPS = ("steps", "solution_steps", "reasoning_steps", "completions")
+SOLUTIONS = ("solution", "response", "completion", "output")  # as one string
+LABELS = ("labels", "label", "step_labels", "process_labels", "ratings", "step_ratings")
+
+_WORD_BREAK = re.compile(r"[\s-]+|(?<=[a-z])(?=[A-Z][a-z])")
+
+
+@lru_cache(maxsize=1024)
+def fold(key: str) -> str:
+    """`Gold Answer`, `goldAnswer` and `GOLD_ANSWER` are all `gold_answer`."""
+    return _WORD_BREAK.sub("_", key.strip()).lower()
+
+
+def spellings(keys: Collection[str], columns: Mapping[str, str]) -> dict[str, list[str]]:
+    """Each folded or stated name, with the keys of a row that may stand for it."""
+    found: dict[str, list[str]] = {}
+    for key in keys:
+        found.setdefault(fold(key), []).append(key)
+    stated = {}
+    for name, column in columns.items():
+        if not (given := [column] if column in keys else found.get(fold(column))):
+            advice = suggest(column, keys).removesuffix("?")
+            raise InputError(f"the column {column!r}, stated for {name!r}, is missing{advice and f'.{advice}'}")
+        stated[name] = [only(name, given)]
+    taken = {key for (key,) in stated.values()}
+    free = {name: [key for key in given if key not in taken] for name, given in found.items()}
+    return {name: [name] if name in given else given for name, given in free.items() if given} | stated
+
+
+def problem_keys(names: Mapping[str, list[str]], kinds: Mapping[str, type]) -> list[str]:
+    """The keys with the best claim to hold the problem."""
+    for group in (*([name] for name in _QUESTIONS), _PROMPTS):
+        if keys := [key for name in group for key in names.get(name, ()) if kinds[key] is not type(None)]:
+            return keys
+    return []
+
+
+def only(name: str, keys: Sequence[str]) -> str:
+    if len(keys) > 1:
+        raise InputError(f"both {keys[0]!r} and {keys[1]!r} could be {name!r}. {how_to_state(name, keys[0])}")
+    return keys[0]
+
+
+def how_to_state(name: str, key: str = "NAME") -> str:
+    return f"State the column with --column {name}={key}, or in a source's `columns`"
+
+
+def renamed(row: Row, renames: Mapping[str, str]) -> Row:
+    """The row with our name for each key in `renames`. A field that had such a name becomes `input_NAME`."""
+    fields = {}
+    for key, value in row.fields.items():
+        if key in renames or key not in renames.values():
+            fields[renames.get(key, key)] = value
+        elif value is not None:
+            fields[f"input_{key}"] = value
+    return replace(row, fields=fields)
+
+
+def check_columns(source: Source, known: Collection[str]) -> None:
+    for name in source.columns or ():
+        if name not in known:
+            raise InputError(
+                f"{source.path}: no field named {name!r} is read here.{suggest(name, known)} "
+                "A column is stated as OURS=THEIRS, such as problem=body."
+            )
+
+
+def kinds_of(fields: Mapping[str, Any]) -> dict[str, type]:
+    return {key: type(value) for key, value in fields.items()}
+
+
+class Names:
+    """Our field names for rows that are not traces. `own` are those that the caller reads beside the common ones."""
+
+    def __init__(self, source: Source, counts: Counter[str], own: Collection[str] = ()) -> None:
+        self._columns, self._counts, self._known = source.columns or {}, counts, {"problem", *COMMON, *own}
+        check_columns(source, self._known)
+
+    def of(self, fields: Mapping[str, Any]) -> dict[str, list[str]]:
+        return spellings(fields, self._columns)
+
+    def standard(self, row: Row) -> Row:
+        """The row with its stated columns, and the known names in any letter case, under our names."""
+        return renamed(
+            row, {only(name, keys): name for name, keys in self.of(row.fields).items() if name in self._known}
+        )
+
+    def problem_row(self, row: Row) -> Row:
+        """The same, and `problem` is text, though it came under a synonym or as chat messages."""
+        row = self.standard(row)
+        if not (keys := problem_keys(spellings(row.fields, {}), kinds_of(row.fields))):
+            raise InputError(
+                f"the field 'problem' is missing from {brief(list(row.fields))}. {how_to_state('problem')}"
+            )
+        key = only("problem", keys)
+        if not (text := text_of(row.fields[key], key, "user", self._counts)).strip():
+            raise InputError(f"{key!r} is empty")
+        row = renamed(row, {key: "problem"})
+        row.fields["problem"] = text
+        return row

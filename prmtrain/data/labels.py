@@ -1,0 +1,199 @@
+"""Labels as people write them: booleans, words, signs, and numbers on one scale for a whole source.
+
+0 is wrong among 0 and 1, and neutral among -1, 0 and 1. Unless the user says which, a source's first number sets off
+a pass over the labels of all its files. Sources without numbers never pay for that.
+"""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from prmtrain.config.recipe import Source, ZeroMeans
+from prmtrain.data.rows import Row
+from prmtrain.errors import InputError, brief
+from prmtrain.types import PLAIN_LABELS, Label, Trace
+
+logger = logging.getLogger(__name__)
+
+# "yes", "no" and "none" are left out: they may as well answer "is there an error?".
+_WORDS: dict[str, Label] = {
+    **dict.fromkeys(("true", "+", "correct", "right", "good", "positive"), True),
+    **dict.fromkeys(("false", "-", "\N{MINUS SIGN}", "incorrect", "wrong", "bad", "negative"), False),
+    "neutral": "neutral",
+}
+_NUMBER = re.compile(r"[+-]?(?:[0-9]{1,9}|(?P<float>[0-9]{0,9}\.[0-9]+(?:e-?[0-9]{1,3})?|[0-9]e-[0-9]{1,3}))")
+_IGNORED = -100  # as in torch's losses
+_STATE_IT = "Say what 0 means with --zero-means wrong or neutral, or a source's `zero_means`."
+
+# A row, the key that its labels are under, and the labels.
+LabelledRow = tuple[Row, str, list[Any]]
+
+
+class UnclearScaleError(Exception):
+    """A fault of a whole source. It is no InputError yet, so that it cannot be skipped as one row's."""
+
+
+def word_label(value: object) -> Label:
+    """What a word or a sign says of a step; None for anything else."""
+    return _WORDS.get(value.strip().lower()) if isinstance(value, str) else None
+
+
+class Scale:
+    """Reads the labels of one source. `rows` gives them all, from the start."""
+
+    def __init__(self, source: Source, counts: Counter[str], rows: Callable[[], Iterable[LabelledRow]]) -> None:
+        self._source, self._counts, self._rows = source, counts, rows
+        self._zero = source.zero_means
+        self._zeros = self._minus_ones = self._ignored = 0
+
+    def read(self, given: list[Any]) -> Sequence[Label]:
+        if PLAIN_LABELS.issuperset(map(type, given)):
+            return given
+        values = _values(given)
+        if not (numbers := [value for value in values if type(value) in (int, float)]):
+            return values
+        if self._zero is None:
+            self._zero = _decide(self._source.path, *_survey(self._rows()))
+        self._zeros += numbers.count(0)
+        self._minus_ones += numbers.count(-1)
+        self._ignored += numbers.count(_IGNORED)
+        floats, integers = _MEANINGS[self._zero]
+        return [
+            integers[value] if type(value) is int else floats.get(value, value) if type(value) is float else value
+            for value in values
+        ]
+
+    def rated(self, traces: list[Trace]) -> list[Trace]:
+        """PRM800K's traces, whose 0 is neutral unless the user says otherwise."""
+        if self._source.zero_means is not None:
+            self._zeros += sum(trace.labels.count("neutral") for trace in traces)
+        if self._source.zero_means != "wrong":
+            return traces
+        return [replace(t, labels=[False if label == "neutral" else label for label in t.labels]) for t in traces]
+
+    def report(self) -> None:
+        """Call it when the source has been read."""
+        stated, path = self._source.zero_means, self._source.path
+        found = {
+            f"zero_labels_{'stated' if stated else 'read'}_as_{self._zero}": self._zeros,
+            "minus_one_labels_read_as_wrong": self._minus_ones,
+            "minus_100_labels_read_as_unlabelled": self._ignored,
+        }
+        self._counts.update({name: count for name, count in found.items() if count})
+        if stated == "wrong" and self._zeros and self._minus_ones:
+            logger.warning("%s: both 0 and -1 are read as wrong. An unlabelled step is null or -100.", path)
+        elif stated and not self._zeros:
+            logger.warning("%s: what 0 means was stated, but no label there is a 0 that could mean either.", path)
+
+
+def warn_of_mixed_zeros(counts: Mapping[str, int]) -> None:
+    """A small test set may lack the -1 that its training set has. `counts` are those of all of a job's sources."""
+    if counts.get("zero_labels_read_as_wrong") and counts.get("zero_labels_read_as_neutral"):
+        logger.warning("0 was read as neutral in one source, which has -1, and as wrong in another. %s", _STATE_IT)
+
+
+_INTEGERS: dict[Any, Label] = {1: True, -1: False, _IGNORED: None}
+# Of floats and of integers. Among soft labels, 0.0 and 1.0 stay soft.
+_MEANINGS: dict[ZeroMeans, tuple[dict[Any, Label], dict[Any, Label]]] = {
+    "wrong": ({-1: False, _IGNORED: None}, _INTEGERS | {0: False}),
+    "neutral": (_INTEGERS | {0: "neutral"}, _INTEGERS | {0: "neutral"}),
+}
+
+
+def _values(given: list[Any]) -> list[Any]:
+    """Words as labels, and numbers, also from text, checked but not yet given a meaning."""
+    values = [
+        label if type(label) is int and -1 <= label <= 1 else _value(label, index) for index, label in enumerate(given)
+    ]
+    if -1 in values:
+        for label, value in zip(given, values, strict=True):
+            if type(value) is bool or (type(value) is float and 0 < value < 1):
+                raise InputError(
+                    f"the label of step {values.index(-1)} is -1, which beside {brief(label)} could mean wrong or "
+                    "unlabelled; write false for the one, and null or -100 for the other"
+                )
+    return values
+
+
+def _value(label: Any, index: int) -> Any:
+    value = label
+    if isinstance(label, str):
+        if (word := word_label(label)) is not None:
+            return word
+        if number := _NUMBER.fullmatch(label.strip().lower()):
+            value = float(number[0]) if number["float"] else int(number[0])
+    if value is None or (type(value) in (bool, int, float) and (0 <= value <= 1 or value in (-1, _IGNORED))):
+        return value
+    raise InputError(
+        f'the label of step {index} is {brief(label)}; a label is true or false, "+" or "-", "correct", "incorrect" or '
+        '"neutral", -1, a number from 0 to 1, or for an unlabelled step null or -100'
+    )
+
+
+def _survey(rows: Iterable[LabelledRow]) -> tuple[dict[str, str], list[str]]:
+    """Where each kind of label first occurs, and the files that have 0 but no -1."""
+    first: dict[str, str] = {}
+    files: dict[str, set[str]] = {}
+    for row, key, given in rows:
+        kinds = _kinds(given)
+        if "zero" in kinds and "rating" in key.lower():
+            kinds |= {"rating of zero"}
+        if not kinds <= (known := files.setdefault(row.source, set())):
+            known |= kinds
+            first = dict.fromkeys(kinds, row.origin) | first
+    return first, [name for name, kinds in files.items() if "zero" in kinds and "minus one" not in kinds]
+
+
+def _kinds(given: list[Any]) -> set[str]:
+    try:
+        values = _values(given)
+    except InputError:
+        return {"invalid"} if any(type(label) is int and not 0 <= label <= 1 for label in given) else set()
+    numbers = {value for value in values if type(value) is not bool} - {None, "neutral", _IGNORED}
+    kinds = {"zero" if number == 0 else "minus one" if number == -1 else "soft" for number in numbers - {1}}
+    if 1 in values:
+        kinds.add("right")
+    if "zero" in kinds and ("+" in given or "-" in given):
+        kinds.add("zero among signs")
+    return kinds
+
+
+def _decide(path: str, first: Mapping[str, str], unsigned: Sequence[str]) -> ZeroMeans:
+    if doubt := _doubt(first):
+        raise UnclearScaleError(f"{doubt} {_STATE_IT}")
+    if "zero" not in first:
+        return "neutral" if "minus one" in first else "wrong"  # which only makes 1.0 hard or soft
+    if "minus one" not in first:
+        logger.info("%s: the label 0 is read as wrong, since no label is -1.", path)
+        if "invalid" in first:
+            logger.warning("0 is read as wrong, though %s suggests another scale. %s", first["invalid"], _STATE_IT)
+        return "wrong"
+    logger.warning("%s: the label 0 is read as neutral, since -1 occurs (%s). %s", path, first["minus one"], _STATE_IT)
+    if unsigned:
+        logger.warning(
+            "That holds for %s too, with 0 but no -1. A file on another scale needs a source of its own.",
+            brief(unsigned),
+        )
+    return "neutral"
+
+
+def _doubt(first: Mapping[str, str]) -> str | None:
+    if "minus one" in first and "soft" in first:
+        return (
+            f"{first['minus one']} has the label -1, but {first['soft']} has a soft label, and those run from 0 to 1. "
+            "If -1 stands for unlabelled, write null or -100; it is otherwise read as wrong, once the scale is stated."
+        )
+    if "zero" not in first or "soft" in first:
+        return None
+    if "minus one" in first:
+        return (
+            None if "right" in first else f"{first['zero']}: the labels are 0 and -1 alone, so their scale is unclear."
+        )
+    if "zero among signs" in first:
+        return f"{first['zero among signs']}: the label 0 among + and - could mean wrong or neutral."
+    if "rating of zero" in first:
+        return f"{first['rating of zero']}: a rating of 0 is neutral in PRM800K, but no rating here is -1."
+    return None

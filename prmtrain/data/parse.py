@@ -1,0 +1,85 @@
+"""From the rows of one source to traces: their format, their field names and the scale of their labels."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from prmtrain.config.recipe import OnInvalid, PRM800KOptions
+from prmtrain.data.fields import check_columns, kinds_of, renamed
+from prmtrain.data.formats import READERS
+from prmtrain.data.formats.base import Reader
+from prmtrain.data.formats.detect import KNOWN_NAMES, Reading, detect
+from prmtrain.data.labels import LabelledRow, Scale, UnclearScaleError
+from prmtrain.data.rows import Row
+from prmtrain.data.sources import Listing, Table
+from prmtrain.errors import InputError
+from prmtrain.types import Trace
+
+logger = logging.getLogger(__name__)
+
+_MOST_SHAPES = 1024
+
+
+class Parser:
+    """One for all the files of a source, since they share a scale. Each file has a format of its own."""
+
+    def __init__(self, listing: Listing, options: PRM800KOptions, counts: Counter[str]) -> None:
+        check_columns(listing.source, KNOWN_NAMES)
+        self._listing, self._options, self._counts = listing, options, counts
+        self._readings: dict[tuple[Any, ...], Reading] = {}  # by a row's keys and the types of its values
+        self._announced: set[str] = set()
+        self._settled: tuple[str, Reader] | None = None  # by a file's first good row
+        self._scale = Scale(listing.source, counts, self._labelled_rows)
+
+    def traces(self, table: Table, on_invalid: OnInvalid) -> Iterator[Trace]:
+        try:
+            for traces in table.parse(self._read, self._counts, on_invalid):
+                yield from traces
+        except UnclearScaleError as error:
+            raise InputError(str(error)) from None
+        settled, self._settled = self._settled, None
+        yield from settled[1].finish() if settled else ()
+
+    def report(self) -> None:
+        """Say how the labels were read, once all the files have been."""
+        self._scale.report()
+
+    def _read(self, row: Row) -> list[Trace]:
+        reading = self._reading(row.fields)
+        name, reader = self._settled or (reading.format, self._reader(reading.format))
+        if reading.format != name:
+            raise InputError(
+                f"the row is in the {reading.format} format, but the rows before it are in the {name} format"
+            )
+        traces = reader.read(renamed(row, reading.renames) if reading.renames else row)
+        self._settled = name, reader
+        return traces
+
+    def _reader(self, name: str) -> Reader:
+        return READERS[name](self._options, self._counts, self._scale, self._listing.source.step_separator)
+
+    def _reading(self, fields: dict[str, Any]) -> Reading:
+        shape = (*fields, *map(type, fields.values()))
+        if (reading := self._readings.get(shape)) is None:
+            if len(self._readings) == _MOST_SHAPES:
+                self._readings.clear()
+            reading = self._readings[shape] = detect(kinds_of(fields), self._listing.source)
+            note = ", ".join(f"{key!r} as {name!r}" for key, name in sorted(reading.renames.items()))
+            if note and note not in self._announced:
+                self._announced.add(note)
+                logger.info("%s: reading %s, in the %s format.", self._listing.source.path, note, reading.format)
+        return reading
+
+    def _labelled_rows(self) -> Iterator[LabelledRow]:
+        """A second reading of the source. Its faults are left for the first to report, in their order."""
+        for table in self._listing.tables:
+            with suppress(InputError):
+                for row in table.rows():
+                    try:
+                        key = self._reading(row.fields).labels if isinstance(row.fields, dict) else None
+                    except InputError:
+                        continue
+                    if key is not None and isinstance(labels := row.fields[key], list):
+                        yield row, key, labels

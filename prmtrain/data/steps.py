@@ -1,0 +1,22 @@
+"""A solution that comes as one string. It is cut only where the user says, and never into characters."""
+
+from collections import Counter
+
+from prmtrain.errors import InputError, brief
+
+
+def split_solution(text: str, separator: str | None, counts: Counter[str]) -> list[str]:
+    """Blank pieces are no steps. Where lines are steps, they keep their indentation, which code needs."""
+    if separator is None:
+        raise InputError(
+            f"'steps' must be a list, but the solution is one string, {brief(text)}. State what parts its steps with "
+            r"--step-separator, or a source's `step_separator`, such as '\n\n'"
+        )
+    if "\r" not in separator:
+        text = text.replace("\r\n", "\n")
+    pieces = text.split(separator)
+    counts["solutions_without_the_separator"] += len(pieces) == 1
+    counts["blank_steps_dropped"] += sum(not piece.strip() for piece in pieces[1:-1])
+    if separator.isspace():
+        return [piece.strip("\n") for piece in pieces if piece.strip()]
+    return [piece.strip() for piece in pieces if piece.strip()]
