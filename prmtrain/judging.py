@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from prmtrain.config.recipe import DataSection
 from prmtrain.data.formats.samples import require_steps
+from prmtrain.data.labels import warn_of_mixed_zeros
 from prmtrain.data.read import describe_counts, read_source
 from prmtrain.data.sources import Listing
 from prmtrain.errors import InputError
@@ -66,6 +67,8 @@ def evaluate(job: Job, models: Mapping[str, Callable[[], "PRM"]]) -> dict[str, R
     for model, result in results.items():
         for name, each in result.inputs.items():
             logger.info("%s%s: %s.", name, f", by {model}" if models else "", describe_counts(each.counts))
+    first = next(iter(results.values()))
+    warn_of_mixed_zeros({name: 1 for each in first.inputs.values() for name, count in each.counts.items() if count})
     with open_output(job.folder / "report.html") as stream:
         stream.write(as_html(results))
     write_json(job.folder / "performance.json", performance_json(results, job.options))

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
+from prmtrain.commands.fields import add_field_arguments, field_options
 from prmtrain.commands.inputs import given_settings
 from prmtrain.commands.models import SCORING_KEYS, add_model_arguments, load_prm, model_sources
 from prmtrain.config.load import is_override
@@ -29,6 +30,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--split", action="append", default=[], help="of a Hub data set; repeat it for several")
     parser.add_argument("--subset", help="the subset (configuration) of a Hub data set")
     parser.add_argument("--on-invalid", choices=get_args(OnInvalid), help="what a bad row does (default: error)")
+    add_field_arguments(parser)
     add_model_arguments(parser)
     threshold = parser.add_mutually_exclusive_group()
     threshold.add_argument("--threshold", type=float, default=THRESHOLD, help="for the first error (default: 0.5)")
@@ -110,7 +112,9 @@ def _inputs(arguments: Namespace) -> dict[str, Listing]:
         for split in dict.fromkeys(arguments.split or [None]):
             given = {"path": path, "format": arguments.format, "split": split, "subset": arguments.subset}
             key = name if len(arguments.split) < 2 else split if len(paths) == 1 else f"{name}/{split}"
-            inputs[key] = list_source(validate(Source, given, "INPUT"), ("test", "validation"))
+            inputs[key] = list_source(
+                validate(Source, given | field_options(arguments), "INPUT"), ("test", "validation")
+            )
     return inputs
 
 

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from typing import get_args
 
+from prmtrain.commands.fields import add_field_arguments, field_options
 from prmtrain.config.load import load_recipe
 from prmtrain.config.recipe import FormatName, OnInvalid, Recipe, Source
 from prmtrain.config.section import validate
@@ -19,6 +20,7 @@ def add_input_arguments(parser: ArgumentParser, keys: tuple[str, ...]) -> None:
     parser.add_argument("--split", help="the split of a Hub data set (default: train, or the only one)")
     parser.add_argument("--subset", help="the subset (configuration) of a Hub data set")
     parser.add_argument("--on-invalid", choices=get_args(OnInvalid), help="what a bad row does (default: error)")
+    add_field_arguments(parser)
     parser.set_defaults(keys=keys)
 
 
@@ -35,5 +37,5 @@ def input_settings(arguments: Namespace, recipe_name: str | None = None) -> Reci
     """The settings as a recipe whose one training source is the input."""
     recipe = given_settings(arguments, recipe_name)
     given = {"path": arguments.input, "format": arguments.format, "split": arguments.split, "subset": arguments.subset}
-    data = {"train": (validate(Source, given, "INPUT"),), "eval": (), "eval_fraction": 0.0}
+    data = {"train": (validate(Source, given | field_options(arguments), "INPUT"),), "eval": (), "eval_fraction": 0.0}
     return recipe.model_copy(update={"data": recipe.data.model_copy(update=data)})

@@ -99,25 +99,29 @@ class Names:
         self._columns, self._counts, self._known = source.columns or {}, counts, {"problem", *COMMON, *own}
         check_columns(source, self._known)
 
-    def of(self, fields: Mapping[str, Any]) -> dict[str, list[str]]:
-        return spellings(fields, self._columns)
-
     def standard(self, row: Row) -> Row:
         """The row with its stated columns, and the known names in any letter case, under our names."""
         return renamed(
-            row, {only(name, keys): name for name, keys in self.of(row.fields).items() if name in self._known}
+            row,
+            {
+                only(name, keys): name
+                for name, keys in spellings(row.fields, self._columns).items()
+                if name in self._known
+            },
         )
 
     def problem_row(self, row: Row) -> Row:
         """The same, and `problem` is text, though it came under a synonym or as chat messages."""
-        row = self.standard(row)
-        if not (keys := problem_keys(spellings(row.fields, {}), kinds_of(row.fields))):
-            raise InputError(
-                f"the field 'problem' is missing from {brief(list(row.fields))}. {how_to_state('problem')}"
-            )
-        key = only("problem", keys)
-        if not (text := text_of(row.fields[key], key, "user", self._counts)).strip():
-            raise InputError(f"{key!r} is empty")
-        row = renamed(row, {key: "problem"})
-        row.fields["problem"] = text
-        return row
+        return with_problem(self.standard(row), self._counts)
+
+
+def with_problem(row: Row, counts: Counter[str]) -> Row:
+    """For a row whose stated columns have been applied."""
+    if not (keys := problem_keys(spellings(row.fields, {}), kinds_of(row.fields))):
+        raise InputError(f"the field 'problem' is missing from {brief(list(row.fields))}. {how_to_state('problem')}")
+    key = only("problem", [key for key in keys if row.fields[key] != ""] or keys[:1])  # Alpaca's `input` is often empty
+    if not (text := text_of(row.fields[key], key, "user", counts)).strip():
+        raise InputError(f"{key!r} is empty")
+    row = renamed(row, {key: "problem"})
+    row.fields["problem"] = text
+    return row

@@ -7,12 +7,14 @@ a pass over the labels of all its files. Sources without numbers never pay for t
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from prmtrain.config.recipe import Source, ZeroMeans
+from prmtrain.config.recipe import ZeroMeans
 from prmtrain.data.rows import Row
+from prmtrain.data.sources import Listing
 from prmtrain.errors import InputError, brief
 from prmtrain.types import PLAIN_LABELS, Label, Trace
 
@@ -28,11 +30,11 @@ _NUMBER = re.compile(r"[+-]?(?:[0-9]{1,9}|(?P<float>[0-9]{0,9}\.[0-9]+(?:e-?[0-9
 _IGNORED = -100  # as in torch's losses
 _STATE_IT = "Say what 0 means with --zero-means wrong or neutral, or a source's `zero_means`."
 
-# A row, the key that its labels are under, and the labels.
-LabelledRow = tuple[Row, str, list[Any]]
+# The key that a row's labels are under, and its value; None for a row with no labels on the source's scale.
+_Finder = Callable[[Row], tuple[str, object] | None]
 
 
-class UnclearScaleError(Exception):
+class _UnclearScaleError(Exception):
     """A fault of a whole source. It is no InputError yet, so that it cannot be skipped as one row's."""
 
 
@@ -42,21 +44,28 @@ def word_label(value: object) -> Label:
 
 
 class Scale:
-    """Reads the labels of one source. `rows` gives them all, from the start."""
+    """Reads the labels of one source. Its rows are parsed within `deciding`, and `report` comes after the last."""
 
-    def __init__(self, source: Source, counts: Counter[str], rows: Callable[[], Iterable[LabelledRow]]) -> None:
-        self._source, self._counts, self._rows = source, counts, rows
-        self._zero = source.zero_means
+    def __init__(self, listing: Listing, counts: Counter[str], find: _Finder) -> None:
+        self._listing, self._source, self._counts, self._find = listing, listing.source, counts, find
+        self._zero = self._source.zero_means
         self._zeros = self._minus_ones = self._ignored = 0
 
-    def read(self, given: list[Any]) -> Sequence[Label]:
+    @contextmanager
+    def deciding(self) -> Iterator[None]:
+        try:
+            yield
+        except _UnclearScaleError as error:
+            raise InputError(str(error)) from None
+
+    def read(self, given: list[Any]) -> list[Label]:
         if PLAIN_LABELS.issuperset(map(type, given)):
             return given
         values = _values(given)
         if not (numbers := [value for value in values if type(value) in (int, float)]):
             return values
         if self._zero is None:
-            self._zero = _decide(self._source.path, *_survey(self._rows()))
+            self._zero = _decide(self._source.path, *_survey(_labelled_rows(self._listing, self._find)))
         self._zeros += numbers.count(0)
         self._minus_ones += numbers.count(-1)
         self._ignored += numbers.count(_IGNORED)
@@ -75,7 +84,6 @@ class Scale:
         return [replace(t, labels=[False if label == "neutral" else label for label in t.labels]) for t in traces]
 
     def report(self) -> None:
-        """Call it when the source has been read."""
         stated, path = self._source.zero_means, self._source.path
         found = {
             f"zero_labels_{'stated' if stated else 'read'}_as_{self._zero}": self._zeros,
@@ -133,7 +141,20 @@ def _value(label: Any, index: int) -> Any:
     )
 
 
-def _survey(rows: Iterable[LabelledRow]) -> tuple[dict[str, str], list[str]]:
+def _labelled_rows(listing: Listing, find: _Finder) -> Iterator[tuple[Row, str, list[Any]]]:
+    """A second reading of the source. Its faults are left for the first to report, in their order."""
+    for table in listing.tables:
+        with suppress(InputError):
+            for row in table.rows():
+                try:
+                    found = find(row) if isinstance(row.fields, dict) else None
+                except InputError:
+                    continue
+                if found is not None and isinstance(found[1], list):
+                    yield row, found[0], found[1]
+
+
+def _survey(rows: Iterable[tuple[Row, str, list[Any]]]) -> tuple[dict[str, str], list[str]]:
     """Where each kind of label first occurs, and the files that have 0 but no -1."""
     first: dict[str, str] = {}
     files: dict[str, set[str]] = {}
@@ -163,7 +184,7 @@ def _kinds(given: list[Any]) -> set[str]:
 
 def _decide(path: str, first: Mapping[str, str], unsigned: Sequence[str]) -> ZeroMeans:
     if doubt := _doubt(first):
-        raise UnclearScaleError(f"{doubt} {_STATE_IT}")
+        raise _UnclearScaleError(f"{doubt} {_STATE_IT}")
     if "zero" not in first:
         return "neutral" if "minus one" in first else "wrong"  # which only makes 1.0 hard or soft
     if "minus one" not in first:

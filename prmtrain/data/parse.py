@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from prmtrain.config.recipe import OnInvalid, PRM800KOptions
@@ -11,7 +10,7 @@ from prmtrain.data.fields import check_columns, kinds_of, renamed
 from prmtrain.data.formats import READERS
 from prmtrain.data.formats.base import Reader
 from prmtrain.data.formats.detect import KNOWN_NAMES, Reading, detect
-from prmtrain.data.labels import LabelledRow, Scale, UnclearScaleError
+from prmtrain.data.labels import Scale
 from prmtrain.data.rows import Row
 from prmtrain.data.sources import Listing, Table
 from prmtrain.errors import InputError
@@ -31,14 +30,12 @@ class Parser:
         self._readings: dict[tuple[Any, ...], Reading] = {}  # by a row's keys and the types of its values
         self._announced: set[str] = set()
         self._settled: tuple[str, Reader] | None = None  # by a file's first good row
-        self._scale = Scale(listing.source, counts, self._labelled_rows)
+        self._scale = Scale(listing, counts, self._given_labels)
 
     def traces(self, table: Table, on_invalid: OnInvalid) -> Iterator[Trace]:
-        try:
+        with self._scale.deciding():
             for traces in table.parse(self._read, self._counts, on_invalid):
                 yield from traces
-        except UnclearScaleError as error:
-            raise InputError(str(error)) from None
         settled, self._settled = self._settled, None
         yield from settled[1].finish() if settled else ()
 
@@ -72,14 +69,5 @@ class Parser:
                 logger.info("%s: reading %s, in the %s format.", self._listing.source.path, note, reading.format)
         return reading
 
-    def _labelled_rows(self) -> Iterator[LabelledRow]:
-        """A second reading of the source. Its faults are left for the first to report, in their order."""
-        for table in self._listing.tables:
-            with suppress(InputError):
-                for row in table.rows():
-                    try:
-                        key = self._reading(row.fields).labels if isinstance(row.fields, dict) else None
-                    except InputError:
-                        continue
-                    if key is not None and isinstance(labels := row.fields[key], list):
-                        yield row, key, labels
+    def _given_labels(self, row: Row) -> tuple[str, object] | None:
+        return None if (key := self._reading(row.fields).labels) is None else (key, row.fields[key])

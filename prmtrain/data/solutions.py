@@ -2,63 +2,123 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
 
-from prmtrain.config.recipe import OnInvalid, PRM800KOptions
-from prmtrain.data.read import describe_counts, read_source
+from prmtrain.config.recipe import OnInvalid, PRM800KOptions, Source
+from prmtrain.data.fields import PROBLEMS, SOLUTIONS, Names, kinds_of, spellings, with_problem
+from prmtrain.data.formats.detect import detect
+from prmtrain.data.labels import word_label
+from prmtrain.data.messages import text_of, turns
+from prmtrain.data.parse import Parser
+from prmtrain.data.read import describe_counts
 from prmtrain.data.rows import Row, peek
 from prmtrain.data.sources import Listing, Table
-from prmtrain.errors import InputError, brief, reject
+from prmtrain.errors import InputError, brief
 from prmtrain.types import WRONG, Trace, class_of
 
 logger = logging.getLogger(__name__)
 
 # GSM8K's `answer` is a worked solution, but beside a `solution` it is a bare result.
 _PAIRS = (("problem", "solution"), ("question", "solution"), ("question", "answer"), ("prompt", "completion"))
+_CHATS = ("messages", "conversations")
 _VERDICTS = ("correct", "is_correct", "label")
+
+_Texts = Callable[[Row, Counter[str]], tuple[str, str]]  # a row's problem and solution
 
 
 def read_solutions(listing: Listing, counts: Counter[str], on_invalid: OnInvalid) -> list[Trace]:
-    if listing.source.weight != 1:
-        raise InputError(f"{listing.source.path}: supervised tuning takes no source weights.")
+    source = listing.source
+    if source.weight != 1:
+        raise InputError(f"{source.path}: supervised tuning takes no source weights.")
     counts.update(listing.counts)
+    parser = cache(lambda: Parser(listing, PRM800KOptions(), counts))  # it refuses a column that only pairs have
     solutions: list[Trace] = []
     for table in listing.tables:
-        fields, rows = peek(table.rows())
-        pair = next((pair for pair in _PAIRS if set(pair) <= set(fields) and "steps" not in fields), None)
-        if pair is not None and listing.source.format is None:
-            logger.info("Reading %r as the problem and %r as its solution in %s.", *pair, table.name)
-            solutions += _pairs(rows, pair, counts, on_invalid)
+        if (texts := _pair_in(peek(table.rows())[0], source, table.name)) is None:
+            solutions += _right_traces(parser(), table, counts, on_invalid)
         else:
-            peeked = Table(table.name, rows.__iter__)
-            solutions += _right_traces(replace(listing, tables=[peeked], counts=Counter()), counts, on_invalid)
+            names = Names(source, counts, (*PROBLEMS, *SOLUTIONS, *_CHATS, *_VERDICTS))
+            solutions += filter(None, table.parse(partial(_solution, texts, names, counts), counts, on_invalid))
     if not solutions:
-        raise InputError(f"{listing.source.path} gave no right solution ({describe_counts(counts)}).")
+        raise InputError(f"{source.path} gave no right solution ({describe_counts(counts)}).")
+    if parser.cache_info().currsize:
+        parser().report()
     return solutions
 
 
-def _pairs(rows: Iterator[Row], pair: tuple[str, str], counts: Counter[str], on_invalid: OnInvalid) -> Iterator[Trace]:
-    for row in rows:
-        counts["rows_read"] += 1
-        try:
-            if row.fault is not None or not isinstance(row.fields, dict):
-                raise InputError(row.fault or f"a row must be an object, not {brief(row.fields)}")
-            for key in pair:
-                if not isinstance(text := row.fields.get(key), str) or not text.strip():
-                    raise InputError(f"the field {key!r} must hold text, not {brief(text)}")
-            if any(row.fields.get(key) in (False, -1) for key in _VERDICTS):
-                counts["wrong_or_unfinished_traces_dropped"] += 1
-                continue
-            yield Trace(row.fields[pair[0]], [row.fields[pair[1]]], id=row.default_id, origin=row.origin)
-        except InputError as error:
-            reject(f"{row.origin}: {error}.", on_invalid)
-            counts["invalid_rows_skipped"] += 1
-
-
-def _right_traces(listing: Listing, counts: Counter[str], on_invalid: OnInvalid) -> list[Trace]:
+def _pair_in(fields: dict[str, Any], source: Source, file: str) -> _Texts | None:
+    """How to get a pair of texts from rows like this one; None if they are to be read as traces."""
+    columns = source.columns or {}
     try:
-        traces = list(read_source(listing, counts, on_invalid=on_invalid, options=PRM800KOptions()))
+        names = {name: fields[keys[0]] for name, keys in spellings(fields, columns).items()}
+    except InputError:  # a stated column is missing, as each row will say
+        names = dict.fromkeys(columns)
+    if source.format or source.step_separator or "steps" in names:
+        return None
+    pairs: list[tuple[str | None, str]] = [pair for pair in _PAIRS if set(pair) <= set(names)]
+    pairs = [pair for pair in pairs if set(pair) >= columns.keys() & {"problem", "solution"}]
+    if not pairs and ("solution" in columns or not _is_trace(fields, source)):
+        pairs = [(None, name) for name in SOLUTIONS if name in names and not names.keys().isdisjoint(PROBLEMS)]
+    if pairs:
+        logger.info(
+            "Reading %r as the problem and %r as its solution in %s.", pairs[0][0] or "the prompt", pairs[0][1], file
+        )
+        return partial(_pair, *pairs[0])
+    with suppress(InputError):
+        for key in (key for key in _CHATS if isinstance(names.get(key), list) and "solution_steps" not in names):
+            if (found := turns(names[key], key, Counter())) and word_label(found[-1][1]) is None:
+                return partial(_exchange, key)
+    return None
+
+
+def _is_trace(fields: dict[str, Any], source: Source) -> bool:
+    """Whether a format would take the row as it is, which none does if its solution is one string."""
+    try:
+        renames = detect(kinds_of(fields), source).renames
+    except InputError:
+        return False
+    return not any(name == "steps" and isinstance(fields[key], str) for key, name in renames.items())
+
+
+def _solution(texts: _Texts, names: Names, counts: Counter[str], row: Row) -> Trace | None:
+    row = names.standard(row)
+    problem, solution = texts(row, counts)
+    verdicts = [row.fields.get(key) for key in _VERDICTS]
+    if any(verdict in (False, -1, "0", "-1") or word_label(verdict) is False for verdict in verdicts):
+        counts["wrong_or_unfinished_traces_dropped"] += 1
+        return None
+    return Trace(problem, [solution], id=row.default_id, origin=row.origin)
+
+
+def _pair(problem: str | None, solution: str, row: Row, counts: Counter[str]) -> tuple[str, str]:
+    """Without a name, the problem is found among its synonyms."""
+    text = with_problem(row, counts).fields["problem"] if problem is None else _text(row, problem, "user", counts)
+    return text, _text(row, solution, "assistant", counts)
+
+
+def _text(row: Row, key: str, role: str, counts: Counter[str]) -> str:
+    value = row.fields.get(key)
+    text = text_of(value, key, role, counts) if isinstance(value, list | dict) else value
+    if not isinstance(text, str) or not text.strip():
+        raise InputError(f"the field {key!r} must hold text, not {brief(text)}")
+    return text
+
+
+def _exchange(key: str, row: Row, counts: Counter[str]) -> tuple[str, str]:
+    found = turns(messages, key, counts) if isinstance(messages := row.fields.get(key), list) else []
+    if [role for role, text in found if text.strip()] != ["user", "assistant"] or len(found) > 2:
+        raise InputError(
+            f"{key!r} must hold one message of the user's and the assistant's reply, not {brief(messages)}"
+        )
+    return found[0][1], found[1][1]
+
+
+def _right_traces(parser: Parser, table: Table, counts: Counter[str], on_invalid: OnInvalid) -> list[Trace]:
+    try:
+        traces = list(parser.traces(table, on_invalid))
     except InputError as error:
         if "no known format" not in str(error):
             raise
@@ -66,10 +126,9 @@ def _right_traces(listing: Listing, counts: Counter[str], on_invalid: OnInvalid)
         raise InputError(f"{error} For supervised tuning a row may also have {pairs}.") from None
     has_outcomes = any(trace.correct is not None for trace in traces)  # then a trace without one is unfinished
     continued = set()
-    if not has_outcomes:
+    if traces and not has_outcomes:
         logger.warning(
-            "%s does not say which solutions are finished; all that no other row continues are taken to be.",
-            listing.source.path,
+            "%s does not say which solutions are finished; all that no other row continues are taken to be.", table.name
         )
         continued = {(t.problem, tuple(t.steps[:end])) for t in traces for end in range(1, len(t.steps))}
     right = [

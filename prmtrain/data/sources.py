@@ -14,7 +14,7 @@ from typing import Any
 from prmtrain.config.recipe import Source
 from prmtrain.data import arithmetic
 from prmtrain.data.rows import Row, file_rows
-from prmtrain.errors import InputError, brief, first_line, suggest
+from prmtrain.errors import InputError, brief, first_line, reject, suggest
 from prmtrain.files import user_path
 from prmtrain.types import Trace
 
@@ -30,6 +30,23 @@ class Table:
     name: str
     rows: Callable[[], Iterator[Row]]
     file: Path | None = None
+
+    def parse(self, parse: Callable[[Row], Any], counts: Counter[str], on_invalid: str) -> Iterator[Any]:
+        row = None
+        for row in self.rows():
+            counts["rows_read"] += 1
+            try:
+                if row.fault is not None or not isinstance(row.fields, dict):
+                    raise InputError(row.fault or f"a row must be an object, not {brief(row.fields)}")
+                parsed = parse(row)
+            except InputError as error:
+                reject(f"{row.origin}: {str(error).removesuffix('.')}.", on_invalid)
+                counts["invalid_rows_skipped"] += 1
+            else:
+                yield parsed
+        if row is None:
+            reject(f"{self.name} is empty.", on_invalid)
+            counts["empty_files_skipped"] += 1
 
 
 @dataclass(frozen=True)

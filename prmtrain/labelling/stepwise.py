@@ -7,7 +7,7 @@ from prmtrain.data.rows import Row
 from prmtrain.errors import InputError
 from prmtrain.types import TRACE_FORMAT_VERSION, Trace
 
-_LISTS = {"solution_steps": "error_labels", "steps": "labels"}
+LISTS = {"solution_steps": "error_labels", "steps": "labels"}
 _OWN = ("id", "problem", "answer", "gold_answer", "correct", "format_version", "labelling")
 _CONVERSATIONS = ("messages", "messages_for_prediction")  # the same text again, with the old labels in it
 
@@ -17,7 +17,7 @@ def row_id(row: Row) -> Any:
 
 
 def other_fields(row: Row, *used: str) -> dict[str, Any]:
-    known = {*_LISTS, *_LISTS.values(), *_OWN, *_CONVERSATIONS, *used}
+    known = {*LISTS, *LISTS.values(), *_OWN, *_CONVERSATIONS, *used}
     return {key: value for key, value in row.fields.items() if key not in known}
 
 
@@ -26,13 +26,13 @@ def row_trace(row: Row, problem: str) -> Trace | None:
     fields = row.fields
     if (get_integer(fields, "format_version", optional=True) or 0) > TRACE_FORMAT_VERSION:
         raise InputError("the row has a format version from a newer prmtrain. Upgrade prmtrain")
-    key = next((key for key in _LISTS if fields.get(key) is not None), None)
+    key = next((key for key in LISTS if fields.get(key) is not None), None)
     if key is None:
         return None
     return Trace(
         problem,
         get(fields, key, list),
-        get(fields, _LISTS[key], list, optional=True) or (),
+        get(fields, LISTS[key], list, optional=True) or (),
         answer=answer_text(fields, "answer"),
         gold_answer=answer_text(fields, "gold_answer"),
         correct=bool(fields["correct"])

@@ -8,6 +8,7 @@ from itertools import chain
 
 from prmtrain.config.recipe import DataSection, Source
 from prmtrain.data import supervision
+from prmtrain.data.labels import warn_of_mixed_zeros
 from prmtrain.data.read import read_source
 from prmtrain.data.sources import Listing, list_source
 from prmtrain.data.split import hold_out, problem_key, problems_of
@@ -56,6 +57,7 @@ def read_corpora(data: DataSection, listings: Listings | None = None) -> tuple[C
         train.add(traces, listing.source.weight)
     for listing in held_listings:
         held.add(_read(listing, data, held.counts), listing.source.weight)
+    warn_of_mixed_zeros(train.counts + held.counts)
     if data.balance_last_step and not data.last_step_only:
         logger.warning("data.balance_last_step balances last steps only; FoVer also sets data.last_step_only.")
     return train, held

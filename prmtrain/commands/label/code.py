@@ -8,6 +8,19 @@ from prmtrain.commands.label.options import add_inputs, add_run_options, at_leas
 from prmtrain.commands.numbers import above_zero
 from prmtrain.errors import InputError
 
+_FIELDS = (
+    "task_id",
+    "prompt",
+    "canonical_solution",
+    "entry_point",
+    "test",
+    "text",
+    "code",
+    "test_list",
+    "test_setup_code",
+    "test_imports",
+)
+
 
 def configure(parser: ArgumentParser) -> None:
     add_inputs(parser, "MBPP or HumanEval rows")
@@ -38,5 +51,5 @@ def run(arguments: Namespace) -> None:
     from prmtrain.labelling.code.labeller import Code, code_item
 
     counts: Counter[str] = Counter()
-    items = read_items(arguments, counts, code_item)
+    items = read_items(arguments, counts, code_item, _FIELDS)
     label(Code(arguments.mutants, arguments.test_time_limit, arguments.memory_limit), items, arguments, counts)

@@ -8,6 +8,8 @@ from prmtrain.commands.numbers import at_least
 from prmtrain.errors import InputError
 from prmtrain.labelling.runner import Item, require
 
+_FIELDS = ("steps", "theory", "response", "solution")
+
 
 def configure(parser: ArgumentParser) -> None:
     options.add_inputs(parser, ".thy files, folders of them, or rows; with --policy, rows of informal solutions")
@@ -47,7 +49,7 @@ def run(arguments: Namespace) -> None:
     for name in arguments.inputs:
         if not (theories := read.theory_files(name)):
             parse = read.informal_item if sampled else lambda row: read.formal_items(row, counts)
-            items += options.read_items(arguments, counts, parse, paths=[name])
+            items += options.read_items(arguments, counts, parse, _FIELDS, paths=[name])
         elif sampled:
             raise InputError(f"--policy formalises rows of informal solutions, but {name} is formal already.")
         options.protect(arguments, map(str, theories))

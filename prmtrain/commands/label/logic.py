@@ -13,6 +13,8 @@ from prmtrain.labelling.runner import Item, require
 _GENERATION: dict[str, Any] = {"depth": (1, 4), "error_rate": 0.3, "distractors": 3}
 _MOST_DEPTH = 1000
 
+_FIELDS = ("steps", "hypothesis_formula", "facts_formula", "proof_label", "world_assump_label")
+
 
 def configure(parser: ArgumentParser) -> None:
     options.add_inputs(parser, "FoVer's formal-logic rows, or FLD's problems with --policy", required=False)
@@ -58,7 +60,10 @@ def run(arguments: Namespace) -> None:
         generation = Generation(**(_GENERATION | given))
         items = [Item(f"logic-{arguments.seed}-{at}", at, f"problem {at}") for at in range(arguments.generate)]
     else:
-        generation, items = None, options.read_items(arguments, counts, lambda row: read_item(row, sampled=sampled))
+        generation, items = (
+            None,
+            options.read_items(arguments, counts, lambda row: read_item(row, sampled=sampled), _FIELDS),
+        )
     policy, samples = options.policy_settings(arguments), (arguments.samples or 1) if sampled else None
     options.label(Logic(arguments.verdict, generation, policy, samples, arguments.time_limit), items, arguments, counts)
 

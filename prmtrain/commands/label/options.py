@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import get_args
 
 from prmtrain.commands import policies
+from prmtrain.commands.fields import add_field_arguments, field_options
 from prmtrain.commands.numbers import above_zero, at_least
 from prmtrain.commands.policies import add_policy_options
 from prmtrain.config.recipe import OnInvalid, Source
@@ -16,8 +17,9 @@ from prmtrain.config.section import validate
 from prmtrain.data.read import describe_counts
 from prmtrain.data.rows import Row
 from prmtrain.data.sources import Listing, list_source
-from prmtrain.errors import InputError, brief, reject
+from prmtrain.errors import InputError
 from prmtrain.files import user_path
+from prmtrain.labelling.rows import parse_rows
 from prmtrain.labelling.runner import Item, Labeller, RunOptions, run_labeller
 from prmtrain.policy import PolicySettings
 
@@ -43,6 +45,7 @@ def add_inputs(parser: ArgumentParser, what: str, *, required: bool = True) -> N
     parser.add_argument("inputs", nargs="+" if required else "*", default=[], metavar="INPUT", help=what)
     parser.add_argument("--split", help="the split of a Hub data set (default: train, or the only one)")
     parser.add_argument("--subset", help="the subset (configuration) of a Hub data set")
+    add_field_arguments(parser)
 
 
 def add_run_options(parser: ArgumentParser, *, time_limit: float) -> None:
@@ -68,7 +71,7 @@ def policy_settings(arguments: Namespace) -> PolicySettings | None:
 
 def listings(arguments: Namespace, paths: Sequence[str] | None = None) -> Iterator[Listing]:
     for path in arguments.inputs if paths is None else paths:
-        given = {"path": path, "split": arguments.split, "subset": arguments.subset}
+        given = {"path": path, "split": arguments.split, "subset": arguments.subset, **field_options(arguments)}
         listing = list_source(validate(Source, given | {"format": getattr(arguments, "format", None)}, "INPUT"))
         protect(arguments, [str(table.file) for table in listing.tables if table.file])
         yield listing
@@ -78,28 +81,15 @@ def read_items(
     arguments: Namespace,
     counts: Counter[str],
     parse: Callable[[Row], Item | Sequence[Item]],
+    fields: Sequence[str],
     *,
     paths: Sequence[str] | None = None,
 ) -> list[Item]:
-    """Every row becomes items, an error or a count. `parse` raises `InputError` with the cause."""
+    """Every row becomes items, an error or a count. `parse` reads `fields`, or raises `InputError` with the cause."""
     items: list[Item] = []
     for listing in listings(arguments, paths):
-        counts.update(listing.counts)
-        for table in listing.tables:
-            before = counts["rows_read"]
-            for row in table.rows():
-                counts["rows_read"] += 1
-                try:
-                    if row.fault is not None or not isinstance(row.fields, dict):
-                        raise InputError(row.fault or f"a row must be an object, not {brief(row.fields)}")
-                    parsed = parse(row)
-                    items += [parsed] if isinstance(parsed, Item) else parsed
-                except InputError as error:
-                    reject(f"{row.origin}: {str(error).removesuffix('.')}.", arguments.on_invalid)
-                    counts["invalid_rows_skipped"] += 1
-            if counts["rows_read"] == before:
-                reject(f"{table.name} is empty.", arguments.on_invalid)
-                counts["empty_files_skipped"] += 1
+        for parsed in parse_rows(listing, parse, fields, counts, arguments.on_invalid):
+            items += [parsed] if isinstance(parsed, Item) else parsed
     return items
 
 

@@ -18,6 +18,8 @@ from prmtrain.labelling.runner import Item, require
 _BUNDLED = ", ".join(bundled.GENERATORS)
 _SIZE = 5
 
+_FIELDS = ("steps", "domain")
+
 
 def configure(parser: ArgumentParser) -> None:
     add_inputs(parser, "rows with `domain`, `problem` and perhaps `steps`, or .pddl problem files", required=False)
@@ -75,7 +77,7 @@ def _given(arguments: Namespace, counts: Counter[str]) -> list[Item]:
     domain, items = _domain(arguments.domain), []
     for name in arguments.inputs:
         if not _is_pddl(name):
-            items += read_items(arguments, counts, partial(row_item, domain=domain), paths=[name])
+            items += read_items(arguments, counts, partial(row_item, domain=domain), _FIELDS, paths=[name])
             continue
         if domain is None:
             raise InputError(f"{name} needs its domain. Give --domain FILE.")
