@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import prmtrain
-from prmtrain.commands import convert, evaluate, export, inspect, label, score, sft, sweep, train
+from prmtrain.commands import convert, evaluate, export, inspect, label, score, select, sft, sweep, train
+from prmtrain.commands.recipes import refuse_flags
 from prmtrain.config.load import without_dashes
 from prmtrain.errors import InputError, suggest
 
@@ -23,6 +24,7 @@ _COMMANDS = {
     "sft": sft,
     "sweep": sweep,
     "label": label,
+    "select": select,
 }
 
 
@@ -63,7 +65,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if argv[:1] == ["label"]:
         return label.parse(subparsers.choices["label"], argv[1:])
     if argv and argv[0] in _COMMANDS:  # only a subparser can take overrides on both sides of its options
-        return subparsers.choices[argv[0]].parse_intermixed_args([*map(without_dashes, argv[1:])])
+        subparser, words = subparsers.choices[argv[0]], [*map(without_dashes, argv[1:])]
+        refuse_flags(subparser, argv[0], words)
+        return subparser.parse_intermixed_args(words)
     if argv and (advice := suggest(argv[0], _COMMANDS)):
         parser.error(f"unknown command {argv[0]!r}.{advice}")
     return parser.parse_args(argv)

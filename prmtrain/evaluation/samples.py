@@ -98,10 +98,10 @@ class Collector:
     def add(self, trace: Trace) -> None:
         """Raises InputError with the cause alone, before anything of the trace is kept."""
         extra, length = trace.extra, len(trace.steps)
-        scores = _step_scores(extra, length, self._neutral)
-        ready = [_number(extra[name], name) if name in extra else math.nan for name in READY_SCORES]
-        ready.append(_number(extra.get("score"), "score") if scores is None else math.nan)
-        answer, correct = self._outcome(trace)
+        scores = step_scores_of(extra, length, self._neutral)
+        ready = [finite_number(extra[name], name) if name in extra else math.nan for name in READY_SCORES]
+        ready.append(finite_number(extra.get("score"), "score") if scores is None else math.nan)
+        answer, correct = outcome_of(trace, self._grader, self._counts)
         blank = answer is None and extra.get("is_correct") is not None  # as in PRM800K's own script
         self._first.setdefault((blank, scores is not None), trace.origin)
         self._scores.fromlist(scores or [math.nan] * length)
@@ -136,23 +136,24 @@ class Collector:
             traces=self._traces,
         )
 
-    def _outcome(self, trace: Trace) -> tuple[str | None, float]:
-        """A stated outcome stands. Otherwise the answer is graded, and a solution with none is wrong."""
-        extra, answer = trace.extra, trace.answer
-        if answer is None and extra.get("given_answer") is not None:
-            answer = str(extra["given_answer"])
-        if answer is None and (extra.get("is_correct") is None or _PRM800K_FIELDS.isdisjoint(extra)):
-            answer = next(filter(None, map(boxed, reversed(trace.steps))), None)
-        if (stated := extra.get("is_correct") if trace.correct is None else trace.correct) is not None:
-            if stated not in (0, 1):
-                raise InputError(f"'is_correct' must be true or false, not {brief(stated)}")
-            return answer, float(stated)
-        gold = trace.gold_answer or extra.get("ground_truth_answer")
-        if gold is None or (answer is None and any(label is not None for label in trace.labels)):
-            return answer, math.nan  # a labelled trace without an answer is a prefix, not a sample
-        if answer is None and (answer := unboxed("\n".join(trace.steps))) is not None:
-            self._counts["answers_taken_from_unboxed_text"] += 1
-        return answer, float(answer is not None and self._grader.is_right(answer, str(gold)))
+
+def outcome_of(trace: Trace, grader: Grader, counts: Counter[str]) -> tuple[str | None, float]:
+    """The answer, and the outcome or NaN. A stated one stands; otherwise a solution with no answer is wrong."""
+    extra, answer = trace.extra, trace.answer
+    if answer is None and extra.get("given_answer") is not None:
+        answer = str(extra["given_answer"])
+    if answer is None and (extra.get("is_correct") is None or _PRM800K_FIELDS.isdisjoint(extra)):
+        answer = next(filter(None, map(boxed, reversed(trace.steps))), None)
+    if (stated := extra.get("is_correct") if trace.correct is None else trace.correct) is not None:
+        if stated not in (0, 1):
+            raise InputError(f"'is_correct' must be true or false, not {brief(stated)}")
+        return answer, float(stated)
+    gold = trace.gold_answer or extra.get("ground_truth_answer")
+    if gold is None or (answer is None and any(label is not None for label in trace.labels)):
+        return answer, math.nan  # a labelled trace without an answer is a prefix, not a sample
+    if answer is None and (answer := unboxed("\n".join(trace.steps))) is not None:
+        counts["answers_taken_from_unboxed_text"] += 1
+    return answer, float(answer is not None and grader.is_right(answer, str(gold)))
 
 
 def collect(traces: Iterable[Trace], collector: Collector, counts: Counter[str], on_invalid: OnInvalid) -> Samples:
@@ -173,7 +174,7 @@ def _numbering() -> dict[str, int]:
     return defaultdict(count().__next__)
 
 
-def _step_scores(extra: Mapping[str, Any], steps: int, neutral: str) -> list[float] | None:
+def step_scores_of(extra: Mapping[str, Any], steps: int, neutral: str) -> list[float] | None:
     name, scores = "step_scores", extra.get("step_scores")
     try:
         if scores is None and extra.get("rating_probs"):
@@ -192,7 +193,7 @@ def _step_scores(extra: Mapping[str, Any], steps: int, neutral: str) -> list[flo
     )
 
 
-def _number(value: Any, name: str) -> float:
+def finite_number(value: Any, name: str) -> float:
     if value is not None and (type(value) not in (int, float) or not abs(value) <= sys.float_info.max):
         raise InputError(f"{name!r} must be a finite number, not {brief(value)}")
     return math.nan if value is None else value
