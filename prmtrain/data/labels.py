@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from prmtrain.config.recipe import ZeroMeans
@@ -28,6 +29,16 @@ _WORDS: dict[str, Label] = {
 }
 _NUMBER = re.compile(r"[+-]?(?:[0-9]{1,9}|(?P<float>[0-9]{0,9}\.[0-9]+(?:e-?[0-9]{1,3})?|[0-9]e-[0-9]{1,3}))")
 _IGNORED = -100  # as in torch's losses
+_INTEGERS = frozenset({1, 0, -1, _IGNORED})
+_EITHER_WAY: dict[tuple[type, float], Label] = {
+    (int, 1): True,
+    **{(kind, number): label for kind in (int, float) for number, label in ((-1, False), (_IGNORED, None))},
+}
+# By a number's type and value. Where there may be soft labels, 0.0 and 1.0 stay soft.
+_MEANINGS: dict[ZeroMeans, dict[tuple[type, Any], Label]] = {
+    "wrong": _EITHER_WAY | {(int, 0): False},
+    "neutral": _EITHER_WAY | {(int, 0): "neutral", (float, 0): "neutral", (float, 1): True},
+}
 _STATE_IT = "Say what 0 means with --zero-means wrong or neutral, or a source's `zero_means`."
 
 # The key that a row's labels are under, and its value; None for a row with no labels on the source's scale.
@@ -59,21 +70,22 @@ class Scale:
             raise InputError(str(error)) from None
 
     def read(self, given: list[Any]) -> list[Label]:
-        if PLAIN_LABELS.issuperset(map(type, given)):
+        types = {*map(type, given)}
+        if types <= PLAIN_LABELS:
             return given
-        values = _values(given)
-        if not (numbers := [value for value in values if type(value) in (int, float)]):
-            return values
+        if types == {int} and _INTEGERS.issuperset(given):
+            values = numbers = given
+        else:
+            values = _values(given)
+            if not (numbers := [value for value in values if type(value) in (int, float)]):
+                return values
         if self._zero is None:
             self._zero = _decide(self._source.path, *_survey(_labelled_rows(self._listing, self._find)))
         self._zeros += numbers.count(0)
         self._minus_ones += numbers.count(-1)
         self._ignored += numbers.count(_IGNORED)
-        floats, integers = _MEANINGS[self._zero]
-        return [
-            integers[value] if type(value) is int else floats.get(value, value) if type(value) is float else value
-            for value in values
-        ]
+        meanings = _MEANINGS[self._zero]
+        return [meanings.get((type(value), value), value) for value in values]
 
     def rated(self, traces: list[Trace]) -> list[Trace]:
         """PRM800K's traces, whose 0 is neutral unless the user says otherwise."""
@@ -103,18 +115,10 @@ def warn_of_mixed_zeros(counts: Mapping[str, int]) -> None:
         logger.warning("0 was read as neutral in one source, which has -1, and as wrong in another. %s", _STATE_IT)
 
 
-_INTEGERS: dict[Any, Label] = {1: True, -1: False, _IGNORED: None}
-# Of floats and of integers. Among soft labels, 0.0 and 1.0 stay soft.
-_MEANINGS: dict[ZeroMeans, tuple[dict[Any, Label], dict[Any, Label]]] = {
-    "wrong": ({-1: False, _IGNORED: None}, _INTEGERS | {0: False}),
-    "neutral": (_INTEGERS | {0: "neutral"}, _INTEGERS | {0: "neutral"}),
-}
-
-
 def _values(given: list[Any]) -> list[Any]:
     """Words as labels, and numbers, also from text, checked but not yet given a meaning."""
     values = [
-        label if type(label) is int and -1 <= label <= 1 else _value(label, index) for index, label in enumerate(given)
+        label if type(label) is float and 0 <= label <= 1 else _value(label, index) for index, label in enumerate(given)
     ]
     if -1 in values:
         for label, value in zip(given, values, strict=True):
@@ -159,7 +163,10 @@ def _survey(rows: Iterable[tuple[Row, str, list[Any]]]) -> tuple[dict[str, str],
     first: dict[str, str] = {}
     files: dict[str, set[str]] = {}
     for row, key, given in rows:
-        kinds = _kinds(given)
+        try:
+            kinds = _kinds(frozenset(zip(map(type, given), given, strict=True)))
+        except TypeError:  # a list or an object, which the first reading refuses
+            continue
         if "zero" in kinds and "rating" in key.lower():
             kinds |= {"rating of zero"}
         if not kinds <= (known := files.setdefault(row.source, set())):
@@ -168,18 +175,23 @@ def _survey(rows: Iterable[tuple[Row, str, list[Any]]]) -> tuple[dict[str, str],
     return first, [name for name, kinds in files.items() if "zero" in kinds and "minus one" not in kinds]
 
 
-def _kinds(given: list[Any]) -> set[str]:
+@lru_cache(maxsize=1024)
+def _kinds(typed: frozenset[tuple[type, Any]]) -> frozenset[str]:
+    """The labels come with their types, since false and 0 are equal."""
+    given = [label for _, label in typed]
     try:
         values = _values(given)
     except InputError:
-        return {"invalid"} if any(type(label) is int and not 0 <= label <= 1 for label in given) else set()
+        return frozenset(
+            {"invalid"} if any(kind is int and label not in (0, 1, _IGNORED) for kind, label in typed) else ()
+        )
     numbers = {value for value in values if type(value) is not bool} - {None, "neutral", _IGNORED}
     kinds = {"zero" if number == 0 else "minus one" if number == -1 else "soft" for number in numbers - {1}}
     if 1 in values:
         kinds.add("right")
     if "zero" in kinds and ("+" in given or "-" in given):
         kinds.add("zero among signs")
-    return kinds
+    return frozenset(kinds)
 
 
 def _decide(path: str, first: Mapping[str, str], unsigned: Sequence[str]) -> ZeroMeans:

@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from prmtrain.config.recipe import PRM800KOptions
 from prmtrain.data.fields import COMMON, fold
-from prmtrain.data.labels import Scale
+from prmtrain.data.labels import Scale, word_label
 from prmtrain.data.messages import text_of
 from prmtrain.data.rows import Row
 from prmtrain.data.steps import split_solution
@@ -27,6 +27,7 @@ class Reader(ABC):
     roles: ClassVar[Mapping[str, str]] = {}  # those that synonyms may stand for, as "problem", "steps" or "labels"
     scaled: ClassVar[str | None] = None  # the one that lists labels on the source's scale
     optional: ClassVar[tuple[str, ...]] = ()  # the other fields that it reads
+    passed_on: ClassVar[tuple[str, ...]] = ()  # those among them that stay in a trace's `extra`
     unless: ClassVar[tuple[str, ...]] = ()  # a row that has one of these is in another format
 
     def __init__(self, options: PRM800KOptions, counts: Counter[str], scale: Scale, separator: str | None) -> None:
@@ -34,6 +35,7 @@ class Reader(ABC):
         self.counts = counts
         self.scale = scale
         self.separator = separator
+        self._known = {*self.fields, *self.optional, *COMMON}.difference(self.passed_on)
 
     @staticmethod
     def fits(own: Mapping[str, type], row: Mapping[str, type]) -> bool:
@@ -48,24 +50,24 @@ class Reader(ABC):
         return []
 
     def problem(self, row: Row) -> str:
-        return text_of(row.fields[self.fields[0]], self.fields[0], "user", self.counts)
+        problem = row.fields[self.fields[0]]
+        return problem if type(problem) is str else text_of(problem, self.fields[0], "user", self.counts)
 
     def steps(self, row: Row) -> list[Any]:
         """From a list of strings or of the assistant's messages, or from one string."""
         key = self.fields[1]
         if isinstance(steps := row.fields[key], str):
             return split_solution(steps, self.separator, self.counts)
-        steps = get(row.fields, key, list)
-        if steps and isinstance(steps[0], dict | list):
+        if type(steps) is not list:
+            raise InputError(f"{key!r} must be a list, not {'null' if steps is None else brief(steps)}")
+        if steps and type(steps[0]) in (dict, list):
             return [text_of(step, f"{key}[{place}]", "assistant", self.counts) for place, step in enumerate(steps)]
-        return steps  # type: ignore[no-any-return]
+        return steps
 
-    def trace(
-        self, row: Row, problem: str, steps: Sequence[str], labels: Sequence[Label], *, used: Collection[str] = ()
-    ) -> Trace:
+    def trace(self, row: Row, problem: str, steps: Sequence[str], labels: Sequence[Label]) -> Trace:
         """A trace with the row's id, answers and outcome, and its unused fields as `extra`."""
         fields = row.fields
-        correct, known = fields.get("correct"), {*self.fields, *used, *COMMON}
+        correct, known = fields.get("correct"), self._known
         return Trace(
             problem,
             steps,
@@ -73,10 +75,17 @@ class Reader(ABC):
             id=row.default_id if fields.get("id") is None else fields["id"],
             answer=answer_text(fields, "answer"),
             gold_answer=answer_text(fields, "gold_answer"),
-            correct=bool(correct) if correct in (0, 1) else get(fields, "correct", bool, optional=True),
-            extra={key: value for key, value in fields.items() if key not in known},
+            correct=None if correct is None else _outcome(correct),
+            extra={} if fields.keys() <= known else {key: value for key, value in fields.items() if key not in known},
             origin=row.origin,
         )
+
+
+def _outcome(given: Any) -> bool:
+    outcome = bool(given) if given in (0, 1) else word_label(given)
+    if not isinstance(outcome, bool):
+        raise InputError(f"'correct' must be true or false, not {brief(given)}")
+    return outcome
 
 
 def get(fields: Any, key: str, kind: type, *, optional: bool = False, within: str = "") -> Any:

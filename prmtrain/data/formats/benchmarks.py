@@ -23,7 +23,7 @@ class BigBenchMistakeReader(Reader):
             if not 0 <= error < len(steps):
                 raise InputError(f"'mistake_index' is {error}, but there are {len(steps)} steps, counted from 0")
             labels[error:] = [False] + [None] * (len(steps) - error - 1)
-        trace = self.trace(row, self.problem(row), steps, labels, used=self.optional)
+        trace = self.trace(row, self.problem(row), steps, labels)
         gold = answer_text(row.fields, "target")
         return [trace if gold is None else replace(trace, gold_answer=gold, correct=trace.answer == gold)]
 
@@ -32,7 +32,7 @@ class PRMBenchReader(Reader):
     """`error_steps` counts from 1 and may name several steps. All the others are correct."""
 
     fields = ("modified_question", "modified_process", "error_steps")
-    optional = ("idx", "classification")
+    optional = passed_on = ("idx", "classification")
 
     def read(self, row: Row) -> list[Trace]:
         fields = row.fields

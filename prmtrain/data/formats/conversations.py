@@ -17,6 +17,7 @@ class RLHFlowReader(Reader):
     """The first turn is FoVer's if it has FoVer's headings, whatever the field is called."""
 
     fields = ("conversations",)
+    optional = ("messages_for_prediction",)  # the same text again
     unless = STEP_LISTS
 
     @staticmethod
@@ -30,7 +31,7 @@ class RLHFlowReader(Reader):
         else:
             problem, first, _ = separate_problem(texts[:1], labels[:1], self.counts, guess=True)
             steps = [*first, *map(unnumbered, texts[1:])]
-        return [self.trace(row, problem, steps, labels, used=["messages_for_prediction"])]
+        return [self.trace(row, problem, steps, labels)]
 
     def _exchanges(self, row: Row) -> tuple[list[str], list[Label]]:
         """A last step that has no reply is unlabelled."""

@@ -36,7 +36,7 @@ class _TreeReader(Reader):
 
     def read(self, row: Row) -> list[Trace]:
         problem = self.problem(row)
-        shared = self.trace(row, problem, [""], (), used=self.optional)
+        shared = self.trace(row, problem, [""], ())
         gold = answer_text(row.fields, "final_answer") or shared.gold_answer
         traces: list[Trace] = []
         steps: list[str] = []

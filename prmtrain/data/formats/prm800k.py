@@ -164,7 +164,7 @@ class CandidateReader(Reader):
         label = _rating(fields)
         if label is None and get(fields, "is_human_response", bool, optional=True):
             label = True
-        trace = self.trace(row, self.problem(row), steps, [None] * len(history) + [label], used=self.optional)
+        trace = self.trace(row, self.problem(row), steps, [None] * len(history) + [label])
         (trace,) = self.scale.rated([_with_outcome(trace, trace.answer)])
         if not get(fields, "is_preferred_response", bool, optional=True):
             return [trace]
@@ -192,7 +192,7 @@ class FlatReader(Reader):
         labels = [_rating({"rating": rating}, f"ratings[{place}]") for place, rating in enumerate(ratings)]
         if labels and labels[-1] is False:
             labels += [None] * (len(steps) - len(labels))
-        trace = self.trace(row, self.problem(row), steps, labels, used=self.optional)
+        trace = self.trace(row, self.problem(row), steps, labels)
         error = labels.index(False) + 1 if False in labels else None
         if (stated := get_integer(row.fields, "first_error", optional=True)) != error:
             raise InputError(f"'first_error' is {stated}, but the ratings give {error}, counting from 1")

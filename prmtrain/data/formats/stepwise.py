@@ -16,7 +16,7 @@ class _ListReader(Reader):
     def read(self, row: Row) -> list[Trace]:
         given = get(row.fields, self.fields[2], list, optional=True)
         labels = () if given is None else self.scale.read(given)
-        return [self.trace(row, self.problem(row), self.steps(row), labels, used=self.optional)]
+        return [self.trace(row, self.problem(row), self.steps(row), labels)]
 
 
 class TraceReader(_ListReader):
@@ -69,6 +69,6 @@ class ProcessBenchReader(Reader):
         labels: list[Label] = [True] * len(steps)
         if error >= 0:
             labels[error:] = [False] + [None] * (len(steps) - error - 1)
-        trace = self.trace(row, self.problem(row), steps, labels, used=self.optional)
+        trace = self.trace(row, self.problem(row), steps, labels)
         outcome = get(row.fields, "final_answer_correct", bool, optional=True)
         return [trace if outcome is None else replace(trace, correct=outcome)]

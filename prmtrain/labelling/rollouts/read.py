@@ -7,9 +7,9 @@ from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
-from prmtrain.config.recipe import OnInvalid, PRM800KOptions, Source
-from prmtrain.data.fields import PROBLEMS, Names, fold
-from prmtrain.data.formats import READERS
+from prmtrain.config.recipe import OnInvalid, PRM800KOptions
+from prmtrain.data.bare import SOLUTION_FIELDS, is_problem
+from prmtrain.data.fields import Names, fold
 from prmtrain.data.formats.base import answer_text
 from prmtrain.data.parse import Parser
 from prmtrain.data.rows import Row, peek
@@ -22,10 +22,6 @@ from prmtrain.types import Trace
 
 # Neighbours with one problem share the rollouts from their common steps, and the time limit.
 _SOLUTIONS_PER_ITEM = 16
-# A problem may come with a chat that poses it, or with a value of its own.
-_SOLUTION_FIELDS = {name for reader in READERS.values() for name in reader.fields}.difference(
-    PROBLEMS, ("answer", "messages", "conversations", "value")
-)
 
 
 @dataclass(frozen=True)
@@ -41,18 +37,12 @@ def rollout_items(listing: Listing, counts: Counter[str], on_invalid: OnInvalid)
     source = listing.source
     parser = cache(lambda: Parser(listing, PRM800KOptions(), counts))  # it refuses a column that only problems have
     for table in listing.tables:
-        if source.format is None and source.step_separator is None and _is_problem(peek(table.rows())[0], source):
+        if source.format is None and source.step_separator is None and is_problem(peek(table.rows())[0], source):
             yield from table.parse(partial(_item, Names(source, counts, ["solution"])), counts, on_invalid)
         else:
             yield from _groups(_with_gold(parser().traces(table, on_invalid), counts, on_invalid))
     if parser.cache_info().currsize:
         parser().report()
-
-
-def _is_problem(fields: Mapping[str, Any], source: Source) -> bool:
-    columns = source.columns or {}
-    names = {*map(fold, fields)}.difference(map(fold, columns.values())).union(columns)
-    return not names.isdisjoint(PROBLEMS) and names.isdisjoint(_SOLUTION_FIELDS)
 
 
 def _item(names: Names, row: Row) -> Item:
@@ -61,7 +51,7 @@ def _item(names: Names, row: Row) -> Item:
 
 
 def _problem(fields: Mapping[str, Any]) -> Problem:
-    if found := sorted(_SOLUTION_FIELDS.intersection(map(fold, fields))):
+    if found := sorted(SOLUTION_FIELDS.intersection(map(fold, fields))):
         raise InputError(f"the row has {found[0]!r}, but the rows before it are problems without solutions")
     Trace(text := fields["problem"], [""])  # checks the text
     gold = answer_text(fields, "gold_answer") or (answer_text(fields, "answer") or "").rpartition("####")[2]
