@@ -1,41 +1,103 @@
 """A dry run of the data path: everything that training does before it loads the weights."""
 
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from prmtrain.config.recipe import Recipe
+from prmtrain.config.recipe import Recipe, Source
+from prmtrain.config.spec import PRMSpec
+from prmtrain.data import checks
+from prmtrain.data.bare import problem_texts
+from prmtrain.data.sources import list_source
 from prmtrain.encoding.encoder import Encoder
 from prmtrain.model.architecture import choose_layout
 from prmtrain.training.corpus import read_corpora
+from prmtrain.training.memory import estimate_memory
 from prmtrain.training.prepare import pack_corpus, supervise
-from prmtrain.training.report import describe_data
 from prmtrain.training.resolve import model_source, resolve
-from prmtrain.types import EncodedTrace, Trace
+from prmtrain.types import CLASSES, EncodedTrace, Trace, class_of
+
+_SINGLE_STEPS = 8  # later positions are counted in ranges that double
 
 
-def inspect_data(recipe: Recipe) -> dict[str, Any]:
+class _MeasuringEncoder(Encoder):
+    """Notes each trace's length, which the limit hides afterwards."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, spec: PRMSpec) -> None:
+        super().__init__(tokenizer, spec)
+        self.lengths = array("q")
+
+    def encode(self, traces: Sequence[Trace], *, labelled_only: bool = False, first: int = 0) -> Iterator[EncodedTrace]:
+        for row in super().encode(traces, labelled_only=labelled_only, first=first):
+            if len(row.steps):
+                self.lengths.append(len(row.input_ids))
+            yield row
+
+
+def inspect_data(recipe: Recipe, held: Sequence[Source] = ()) -> dict[str, Any]:
+    """`held` are evaluation sets, of which only the problems are read."""
     source = model_source(recipe.model)
     recipe, spec = resolve(recipe, source)
     layout = choose_layout(source.config, recipe.packing.layout, recipe.model.attn_implementation)
+    held_problems = {
+        each.path: [*problem_texts(list_source(each, ("test", "validation")), Counter(), recipe.data.on_invalid)]
+        for each in held
+    }
     corpus, _ = read_corpora(recipe.data)
-    data = supervise(corpus, Encoder(source.tokenizer, spec), recipe)
+    data = supervise(corpus, encoder := _MeasuringEncoder(source.tokenizer, spec), recipe)
+    packed = pack_corpus(corpus, data, recipe, layout, fill=True)
     shown = next((row for row in data.rows if len(row.steps) > 1), data.rows[0] if data.rows else None)
     return {
-        **pack_corpus(corpus, data, recipe, layout, fill=True).summary,
+        **packed.summary,
         "max_tokens": recipe.packing.max_tokens,
         "max_length": recipe.data.max_length,
+        **_balance(data.rows, corpus.traces),
+        "lengths": _lengths(encoder.lengths) if encoder.lengths else None,
+        "labels_lost_to_length": {name: corpus.counts[f"{name}_labels_lost_to_length"] for name in CLASSES},
+        "duplicates": checks.duplicates(corpus.traces),
+        "conflicts": checks.conflicts(corpus.traces),
+        "overlap": {name: checks.overlap(data.problem_keys, own) for name, own in held_problems.items()},
+        "memory": estimate_memory(recipe, spec, source, packed.packs, layout) if packed.packs else None,
         "example": shown and _example(corpus.traces[shown.trace], shown, source.tokenizer),
     }
 
 
-def describe_inspection(report: dict[str, Any]) -> str:
-    limits = f"packs of {report['max_tokens']:,} tokens, paths of at most {report['max_length']:,}"
-    lines = [f"With {limits}:", describe_data(report), ""]
-    if (example := report["example"]) is None:
-        return "\n".join([*lines, "No step is supervised, so this data can be scored but not trained on."])
-    lines += [f"Trace {example['id']} as the model reads it; <<...>> follows each supervised token:", ""]
-    return "\n".join([*lines, example["annotated"]])
+def _balance(rows: Iterable[EncodedTrace], traces: Sequence[Trace]) -> dict[str, Any]:
+    """The labels that are trained on, by class."""
+    by_range: dict[tuple[int, int], Counter[int]] = defaultdict(Counter)
+    last = Counter[int]()
+    for row in rows:
+        labels = traces[row.trace].labels
+        for step in row.steps.tolist():
+            kind = class_of(labels[step])  # type: ignore[arg-type]
+            by_range[(step, step) if step < _SINGLE_STEPS else _octave(step)][kind] += 1
+            last[kind] += step == len(labels) - 1
+    return {
+        "labels_by_position": [
+            {"from": low, "to": high, **_by_name(kinds)} for (low, high), kinds in sorted(by_range.items())
+        ],
+        "labels_on_last_steps": _by_name(last),
+    }
+
+
+def _lengths(lengths: Sequence[int]) -> dict[str, Any]:
+    median, p99, longest = np.quantile(lengths, [0.5, 0.99, 1], method="inverted_cdf").tolist()
+    bins = Counter(map(int.bit_length, lengths))
+    ranges = {bits: _octave(2 ** (bits - 1)) for bits in range(min(bins), max(bins) + 1)}
+    histogram = [{"from": low, "to": high, "traces": bins[bits]} for bits, (low, high) in ranges.items()]
+    return {"median": median, "p99": p99, "max": longest, "histogram": histogram}
+
+
+def _octave(number: int) -> tuple[int, int]:
+    return 1 << number.bit_length() - 1, (1 << number.bit_length()) - 1
+
+
+def _by_name(kinds: Counter[int]) -> dict[str, int]:
+    return {name: kinds[kind] for kind, name in enumerate(CLASSES)}
 
 
 def _example(trace: Trace, row: EncodedTrace, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
