@@ -1,9 +1,15 @@
+import json
+import re
 from collections import Counter
+from typing import get_args
 
 import pytest
+from format_samples import FOVER_OPENING, SAMPLES, chat, node, prefixes
 from tiny import parse_jsonl, write_jsonl
 
 from prmtrain import InputError, Trace, read_traces
+from prmtrain.config.recipe import FormatName
+from prmtrain.data.formats import READERS
 
 OWN = {"problem": "P", "steps": ["a", "b"], "labels": [True, False]}
 
@@ -17,6 +23,17 @@ def shepherd(label):
     """Signs in angle brackets are the labels."""
     text = label.replace("<+>", "ки").replace("<->", "ки")
     return {"input": text, "label": label.replace("<+>", "+").replace("<->", "-"), "task": "GSM8K"}
+
+
+def test_every_format_has_a_name_a_reader_and_a_sample():
+    assert set(get_args(FormatName)) == set(READERS) == set(SAMPLES)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_every_format_is_detected_and_read(read, name):
+    row, expected = SAMPLES[name]
+    assert [(trace.problem, trace.steps, trace.labels) for trace in read(row)] == [("Q?", *each) for each in expected]
+    assert read(row) == read(row, format=name)
 
 
 def test_own_rows_round_trip_with_every_field(cli, tmp_path):
@@ -74,6 +91,66 @@ def test_math_shepherd(read, label, problem, steps, labels):
     assert (trace.problem, trace.steps, trace.labels) == (problem, steps, labels)
 
 
+@pytest.mark.parametrize(
+    ("row", "separator", "steps", "labels"),
+    [
+        (
+            {"question": "Q?", "process": "a \n\n\n\n\n b\n\nc \n\n\n\n\n", "label": [1, 0]},
+            None,
+            ("a", "b\n\nc"),
+            (True, False),
+        ),
+        (
+            {"question": "Q?", "process": "руки ки 2ки cut", "labels": [0.5, 0]},
+            None,
+            ("руки", "2", "cut"),
+            (0.5, False, None),
+        ),
+        ({"input": "Q? a <m> b <m>", "label": ["+", "-"]}, "<m>", ("a", "b"), (True, False)),
+        (
+            {"conversations": chat("Q? a", "+", "b", keys=("from", "value"), roles=("human", "gpt"))},
+            None,
+            ("a", "b"),
+            (True, None),
+        ),
+    ],
+)
+def test_other_markers_and_unlabelled_endings(read, row, separator, steps, labels):
+    (trace,) = read(row, step_separator=separator)
+    assert (trace.problem, trace.steps, trace.labels) == ("Q?", steps, labels)
+
+
+@pytest.mark.parametrize(
+    ("problem", "joiner", "step", "note"),
+    [
+        ("Add.\n\nWhat is it?", " ", "It is 2. Why?", "ended at question mark: 1"),
+        ("What? Say.", "\n\n", "It is 2.", "ended at blank line: 1"),
+        ("Find $1.5x.$", " ", "It is 2. So.", "ended after first sentence: 1"),
+    ],
+)
+def test_a_guessed_end_of_the_problem_is_counted(cli, tmp_path, problem, joiner, step, note):
+    run = cli("convert", write_jsonl(tmp_path / "rows.jsonl", [{"conversations": chat(problem + joiner + step, "-")}]))
+    (row,) = parse_jsonl(run.out)
+    assert (row["problem"], row["steps"], row["labels"], note in run.err) == (problem, [step], [False], True)
+
+
+def test_monte_carlo_values_are_supervised_once_each(read):
+    tree = node("Q", 0.3, node("a", 0.5, node("b", 0), node("c", 1)), node("a b", 0.1), node("a", 0.75))
+    flat = prefixes(
+        ("Q", 0.3), ("Q\n\na\n\nb", 0), ("Q\n\na", 0.5), ("Q\n\na b", 0.1), ("Q\n\na\n\n c", 1), ("Q\n\na", 0.75)
+    )
+    expected = [(("a", "b"), (0.5, 0)), (("a", "c"), (None, 1)), (("a b",), (0.1,)), (("a",), (0.75,))]
+    for steps in (tree, flat):
+        traces = read({"question": "Q", "final_answer": 4, "reasoning_steps": steps})
+        assert [(trace.steps, trace.labels) for trace in traces] == expected
+        assert {trace.gold_answer for trace in traces} == {"4"}
+
+
+def test_a_chain_of_prefixes_needs_no_recursion(read):
+    chain = prefixes(*(("Q" + "\na" * length, 1) for length in range(1500, 0, -1)))
+    assert [trace.labels for trace in read({"question": "Q", "reasoning_steps": chain})] == [(1.0,) * 1500]
+
+
 def test_a_stray_math_shepherd_label_is_counted(cli, tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", [shepherd("Find <+> x. Step 1: a <->")])
     assert "stray labels in question dropped: 1" in cli("convert", path).err
@@ -87,7 +164,7 @@ def test_a_stray_math_shepherd_label_is_counted(cli, tmp_path):
         (OWN | {"labels": [True, -1]}, "label of step 1 is -1"),
         (OWN | {"labels": [1.5, True]}, "label of step 0 is 1.5"),
         (OWN | {"labels": [float("nan"), True]}, "label of step 0 is nan"),
-        (OWN | {"labels": ["false", True]}, "label of step 0 is 'false'"),
+        (OWN | {"labels": ["maybe", True]}, "label of step 0 is 'maybe'"),
         (OWN | {"steps": "ab"}, "'steps' must be a list"),
         (OWN | {"steps": ["a", 2]}, "step 1 must be a string"),
         (OWN | {"steps": [], "labels": []}, "no steps"),
@@ -97,13 +174,23 @@ def test_a_stray_math_shepherd_label_is_counted(cli, tmp_path):
         (OWN | {"format_version": 2}, "newer prmtrain"),
         ({"steps": ["a"], "labels": [True]}, "'problem' is missing"),
         ({"problem": "P", "steps": ["a"], "lables": [True]}, "'labels' is missing, but there is 'lables'"),
-        ({"problem": "P", "steps": ["a"], "ratings": [1]}, "'labels' is missing, but there is 'ratings'"),
+        ({"problem": "P", "steps": ["a"], "my_ratings": [1]}, "'labels' is missing, but there is 'my_ratings'"),
         ({"question": "Q", "answer": "A"}, "no known format has the fields .'question', 'answer'."),
         ({"problem": "P", "steps": ["a"], "label": 1}, "from -1 to 0"),
         ({"problem": "P", "steps": ["a"], "label": True}, "must be an integer"),
         ({"input": "P Step 1: a ки", "label": "P Step 1: a ?"}, "expected \\+ or -"),
         ({"input": "P Step 1: a ки", "label": "Q Step 1: a +"}, "differ in more than"),
         ({"input": "P a ки", "label": "P a +"}, "where the question ends"),
+        (SAMPLES["openr"][0] | {"label": ["+"]}, "2 step markers 'ки' but there are 1 labels"),
+        ({"input": "Q? a <m> b <m>", "value": [1, 0]}, "0 step markers.*--step-separator"),
+        ({"conversations": chat("Q? a", "It is 4.")}, "the reply to step 0 is 'It is 4.', not a label"),
+        ({"conversations": chat("Q? a", "b", roles=["user"] * 2)}, "must take turns"),
+        ({"conversations": chat("no sentence ends", "+")}, "where the question ends"),
+        ({"messages_for_prediction": chat(FOVER_OPENING + "a", "correct")}, "no known format"),
+        (SAMPLES["prm800k_flat"][0] | {"ratings": [1], "first_error": None}, "3 steps but 1 labels"),
+        (SAMPLES["prm800k_flat"][0] | {"first_error": 1}, "'first_error' is 1, but the ratings give 2"),
+        ({"question": "Q", "reasoning_steps": prefixes(("other", 1))}, "does not start with the question"),
+        ({"question": "Q", "reasoning_steps": node("Q", 1, node("a", 2))}, r"children.0..mc_value is 2"),
         (5, "must be an object"),
     ],
 )
@@ -149,3 +236,61 @@ def test_real_math_shepherd(real_data):
         pairs = enumerate(zip(trace.steps, trace.labels, strict=True), 1)
         lines = "\n".join(f"Step {number}: {step} {'+' if label else '-'}" for number, (step, label) in pairs)
         assert f"{trace.problem} {lines}" == row["label"]
+
+
+def test_real_math_shepherd_as_openrlhf_and_rlhflow_hold_it(real_data, read):
+    path = real_data / "math_shepherd/openr_samples.jsonl"
+    for row, trace in zip(parse_jsonl(path.read_text()), read_traces(path), strict=True):
+        steps = re.findall(r"(.*?) ([+-])(?:\n(?=Step)|\Z)", row["label"], re.DOTALL)
+        conversation = chat(*(text for step in steps for text in step))
+        for other in ({"input": row["input"], "value": [sign for _, sign in steps]}, {"conversations": conversation}):
+            (got,) = read(other)
+            assert (got.problem, got.steps, got.labels) == (trace.problem, trace.steps, trace.labels)
+
+
+def test_real_openr(real_data):
+    path = real_data / "openr_format/prm800k_multi_step.json"
+    for row, trace in zip(json.loads(path.read_text()), read_traces(path), strict=True):
+        steps = [step.strip() for step in re.findall(r"Step: \d+: (.*?) ки", row["process"], re.DOTALL)]
+        assert (trace.problem, list(trace.steps)) == (row["question"], steps)
+        assert list(trace.labels) == [label == 1 for label in row["labels"]]
+
+
+def test_real_flat_prm800k(real_data):
+    path = real_data / "prm800k/phase2_test_sample500_flat.jsonl"
+    traces = read_traces(path)
+    for row, trace in zip(parse_jsonl(path.read_text()), traces, strict=True):
+        assert (trace.id, list(trace.steps), trace.gold_answer) == (row["id"], row["steps"], row["truth"])
+        assert [{True: 1, "neutral": 0, False: -1}[x] for x in trace.labels if x is not None] == row["ratings"]
+    assert sum(trace.labels[-1] is None for trace in traces) == 372
+
+
+def _flat_values(row):
+    return [(item["solution_prefix"], item["mc_value"]) for item in row["reasoning_steps"]]
+
+
+def _tree_values(row):
+    def below(item, before):
+        yield (text := f"{before} {item['text']}"), item["mc_value"]
+        for child in item["children"]:
+            yield from below(child, text)
+
+    return below(row["reasoning_steps"], "")
+
+
+@pytest.mark.parametrize(("name", "values", "count"), [("flat", _flat_values, 142), ("tree", _tree_values, 254)])
+def test_real_monte_carlo_values_each_end_their_own_prefix(real_data, name, values, count):
+    path = real_data / f"soft_labels/math_aps_{name}.jsonl"
+    given = [
+        pair for row in parse_jsonl(path.read_text()) for pair in values(row) if pair[0].strip() != row["question"]
+    ]
+    got = [
+        (" ".join([trace.problem, *trace.steps[:end]]), label)
+        for trace in read_traces(path)
+        for end, label in enumerate(trace.labels, 1)
+        if label is not None
+    ]
+    assert sorted((text.split(), value) for text, value in got) == sorted(
+        (text.split(), value) for text, value in given
+    )
+    assert len(got) == count

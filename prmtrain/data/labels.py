@@ -208,7 +208,7 @@ def _decide(path: str, first: Mapping[str, str], unsigned: Sequence[str]) -> Zer
     if unsigned:
         logger.warning(
             "That holds for %s too, with 0 but no -1. A file on another scale needs a source of its own.",
-            brief(unsigned),
+            ", ".join([*unsigned[:3], *(["more files"] if unsigned[3:] else [])]),
         )
     return "neutral"
 

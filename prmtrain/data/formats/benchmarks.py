@@ -39,7 +39,8 @@ class PRMBenchReader(Reader):
         steps, errors = self.steps(row), get(fields, "error_steps", list)
         if not all(type(error) in (int, float) and error >= 1 and error % 1 == 0 for error in errors):
             raise InputError(f"'error_steps' must hold step numbers from 1, not {brief(errors)}")
-        labels = [number not in errors for number in range(1, len(steps) + 1)]
+        wrong = set(errors)
+        labels = [number not in wrong for number in range(1, len(steps) + 1)]
         trace = self.trace(row, self.problem(row), steps, labels)
         self.counts["error_steps_past_the_end_ignored"] += sum(error > len(steps) for error in errors)
         if "id" not in fields and "idx" in fields:  # `idx` repeats across classes

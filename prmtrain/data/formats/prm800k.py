@@ -56,15 +56,16 @@ class RawReader(Reader):
         )
 
         path: list[_Candidate] = []
+        history: list[_Candidate] = []  # the path without its labels
         alternatives = []
         for index, (candidates, followed) in enumerate(levels):
             candidates = [self._apply_flag(candidate) for candidate in candidates]
-            prefix = [_Candidate(step.text, None) for step in path]
             for place, candidate in enumerate(candidates):
                 if place == followed:
                     path.append(candidate)
+                    history.append(_Candidate(candidate.text, None))
                 else:
-                    alternatives.append(_trace(row, [*prefix, candidate], f"/{index}.{place}"))
+                    alternatives.append(_trace(row, [*history[:index], candidate], f"/{index}.{place}"))
         path += self._unrated_tail(path, generated)
         return self.scale.rated([_trace(row, path, ""), *alternatives] if path else alternatives)
 

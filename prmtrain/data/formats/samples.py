@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from prmtrain.data.fields import fold
 from prmtrain.data.formats.base import Reader, answer_text, get
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief
@@ -109,7 +110,7 @@ class GSM8KSolutionsReader(_ManyReader):
             if isinstance(sample, dict):
                 text, correct = get(sample, "solution", str, within=name), get(sample, "is_correct", bool, within=name)
                 known = {"answer": _after_a(text), "gold_answer": gold, "correct": correct}
-                scores = {key: value for key, value in sample.items() if key not in ("solution", "is_correct")}
+                scores = {key: value for key, value in sample.items() if fold(key) not in ("solution", "is_correct")}
                 traces.append(self.sample(row, name, text.split("\n"), {"generator": name, **scores}, **known))
         if not traces:
             raise InputError("the row has no object with a 'solution' and 'is_correct'")
