@@ -158,6 +158,13 @@ def test_sft_finds_the_problem_and_its_solution(listing, row, keys):
     assert (trace.problem, trace.steps) == ("Q", ("S",))
 
 
+def test_sft_does_not_overlook_the_step_labels_of_a_solution_in_one_string(listing):
+    row = {"problem": "Q", "solution": "a\nb"}
+    assert len(read_solutions(listing(row | {"labels": ["algebra"]}), Counter(), "error")) == 1
+    with pytest.raises(InputError, match="step_separator"):
+        read_solutions(listing(row | {"labels": ["+", "-"]}), Counter(), "error")
+
+
 def test_sft_knows_a_wrong_solution_by_any_label(listing):
     rows = [{"problem": "Q", "solution": str(said), "Correct": said} for said in (True, "False", "-", "incorrect", 0)]
     assert [trace.steps for trace in read_solutions(listing(*rows), Counter(), "error")] == [("True",)]

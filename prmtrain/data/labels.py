@@ -182,9 +182,8 @@ def _kinds(typed: frozenset[tuple[type, Any]]) -> frozenset[str]:
     try:
         values = _values(given)
     except InputError:
-        return frozenset(
-            {"invalid"} if any(kind is int and label not in (0, 1, _IGNORED) for kind, label in typed) else ()
-        )
+        other_scale = any(kind is int and label not in (0, 1, _IGNORED) for kind, label in typed)
+        return frozenset({"invalid"} if other_scale else ())
     numbers = {value for value in values if type(value) is not bool} - {None, "neutral", _IGNORED}
     kinds = {"zero" if number == 0 else "minus one" if number == -1 else "soft" for number in numbers - {1}}
     if 1 in values:
@@ -222,9 +221,7 @@ def _doubt(first: Mapping[str, str]) -> str | None:
     if "zero" not in first or "soft" in first:
         return None
     if "minus one" in first:
-        return (
-            None if "right" in first else f"{first['zero']}: the labels are 0 and -1 alone, so their scale is unclear."
-        )
+        return None if "right" in first else f"{first['zero']}: with the labels 0 and -1 alone, the scale is unclear."
     if "zero among signs" in first:
         return f"{first['zero among signs']}: the label 0 among + and - could mean wrong or neutral."
     if "rating of zero" in first:

@@ -39,7 +39,7 @@ def _turn(message: Any, name: str) -> tuple[str, str]:
     role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
     if not isinstance(role, str) or role.lower() not in _ROLES:
         raise InputError(f"{name} must be a message of the system, the user or the assistant, not {brief(message)}")
-    parts = content if isinstance(content, list) else [{"text": content}]
+    parts: list[Any] = content if isinstance(content, list) else [{"text": content}]
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         raise InputError(f"the content of {name} must be text, not {brief(content)}")
     return _ROLES[role.lower()], "".join(part["text"] for part in parts)

@@ -25,7 +25,6 @@ class Parser:
     """One for all the files of a source, since they share a scale. Each file has a format of its own."""
 
     def __init__(self, listing: Listing, options: PRM800KOptions, counts: Counter[str]) -> None:
-        check_columns(listing.source, KNOWN_NAMES)
         self._listing, self._options, self._counts = listing, options, counts
         self._readings: dict[tuple[Any, ...], Reading] = {}  # by a row's keys and the types of its values
         self._announced: set[str] = set()
@@ -33,6 +32,7 @@ class Parser:
         self._scale = Scale(listing, counts, self._given_labels)
 
     def traces(self, table: Table, on_invalid: OnInvalid) -> Iterator[Trace]:
+        check_columns(self._listing.source, KNOWN_NAMES)
         with self._scale.deciding():
             for traces in table.parse(self._read, self._counts, on_invalid):
                 yield from traces

@@ -4,11 +4,11 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from prmtrain.config.recipe import OnInvalid, PRM800KOptions, Source
-from prmtrain.data.fields import PROBLEMS, SOLUTIONS, Names, kinds_of, spellings, with_problem
+from prmtrain.data.fields import LABELS, PROBLEMS, SOLUTIONS, Names, kinds_of, spellings, with_problem
 from prmtrain.data.formats.detect import detect
 from prmtrain.data.labels import word_label
 from prmtrain.data.messages import text_of, turns
@@ -34,18 +34,17 @@ def read_solutions(listing: Listing, counts: Counter[str], on_invalid: OnInvalid
     if source.weight != 1:
         raise InputError(f"{source.path}: supervised tuning takes no source weights.")
     counts.update(listing.counts)
-    parser = cache(lambda: Parser(listing, PRM800KOptions(), counts))  # it refuses a column that only pairs have
+    parser = Parser(listing, PRM800KOptions(), counts)
     solutions: list[Trace] = []
     for table in listing.tables:
         if (texts := _pair_in(peek(table.rows())[0], source, table.name)) is None:
-            solutions += _right_traces(parser(), table, counts, on_invalid)
+            solutions += _right_traces(parser, table, counts, on_invalid)
         else:
             names = Names(source, counts, (*PROBLEMS, *SOLUTIONS, *_CHATS, *_VERDICTS))
             solutions += filter(None, table.parse(partial(_solution, texts, names, counts), counts, on_invalid))
     if not solutions:
         raise InputError(f"{source.path} gave no right solution ({describe_counts(counts)}).")
-    if parser.cache_info().currsize:
-        parser().report()
+    parser.report()
     return solutions
 
 
@@ -56,22 +55,30 @@ def _pair_in(fields: dict[str, Any], source: Source, file: str) -> _Texts | None
         names = {name: fields[keys[0]] for name, keys in spellings(fields, columns).items()}
     except InputError:  # a stated column is missing, as each row will say
         names = dict.fromkeys(columns)
-    if source.format or source.step_separator or "steps" in names:
+    if source.format or source.step_separator or "steps" in names or any(_are_labels(names.get(key)) for key in LABELS):
         return None
     pairs: list[tuple[str | None, str]] = [pair for pair in _PAIRS if set(pair) <= set(names)]
     pairs = [pair for pair in pairs if set(pair) >= columns.keys() & {"problem", "solution"}]
     if not pairs and ("solution" in columns or not _is_trace(fields, source)):
         pairs = [(None, name) for name in SOLUTIONS if name in names and not names.keys().isdisjoint(PROBLEMS)]
     if pairs:
-        logger.info(
-            "Reading %r as the problem and %r as its solution in %s.", pairs[0][0] or "the prompt", pairs[0][1], file
-        )
-        return partial(_pair, *pairs[0])
+        problem, solution = pairs[0]
+        logger.info("Reading %r as the solution%s in %s.", solution, f" to {problem!r}" if problem else "", file)
+        return partial(_pair, problem, solution)
     with suppress(InputError):
         for key in (key for key in _CHATS if isinstance(names.get(key), list) and "solution_steps" not in names):
             if (found := turns(names[key], key, Counter())) and word_label(found[-1][1]) is None:
                 return partial(_exchange, key)
     return None
+
+
+def _are_labels(value: object) -> bool:
+    """Step labels say whether a solution is right, so their row is no plain pair. Tags and token ids do not count."""
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(item in (1, 0, -1, None) or word_label(item) is not None for item in value)
+    )
 
 
 def _is_trace(fields: dict[str, Any], source: Source) -> bool:
@@ -125,17 +132,29 @@ def _right_traces(parser: Parser, table: Table, counts: Counter[str], on_invalid
         pairs = ", ".join(" and ".join(map(repr, pair)) for pair in _PAIRS)
         raise InputError(f"{error} For supervised tuning a row may also have {pairs}.") from None
     has_outcomes = any(trace.correct is not None for trace in traces)  # then a trace without one is unfinished
-    continued = set()
+    finished = [trace.correct for trace in traces]
     if traces and not has_outcomes:
         logger.warning(
             "%s does not say which solutions are finished; all that no other row continues are taken to be.", table.name
         )
-        continued = {(t.problem, tuple(t.steps[:end])) for t in traces for end in range(1, len(t.steps))}
+        finished = [*_not_continued(traces)]
     right = [
         trace
-        for trace in traces
-        if (trace.correct if has_outcomes else (trace.problem, tuple(trace.steps)) not in continued)
-        and all(label is None or class_of(label) != WRONG for label in trace.labels)
+        for trace, done in zip(traces, finished, strict=True)
+        if done and all(label is None or class_of(label) != WRONG for label in trace.labels)
     ]
     counts["wrong_or_unfinished_traces_dropped"] += len(traces) - len(right)
     return right
+
+
+def _not_continued(traces: list[Trace]) -> list[bool]:
+    """Each prefix is numbered from the one before it, so that a long trace costs no more than its steps."""
+    numbers: dict[tuple[int, str], int] = {}
+    ends = []
+    for trace in traces:
+        number = -1
+        for text in (trace.problem, *trace.steps):
+            number = numbers.setdefault((number, text), len(numbers))
+        ends.append(number)
+    continued = {before for before, _ in numbers}
+    return [end not in continued for end in ends]

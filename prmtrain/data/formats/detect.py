@@ -41,7 +41,8 @@ def detect(kinds: Mapping[str, type], source: Source) -> Reading:
     if source.step_separator and "steps" not in names and (solutions := _step_keys(names, kinds)):
         names["steps"] = solutions
     found = {name: _match(reader, names, kinds, source) for name, reader in READERS.items()}
-    name = source.format or max(found, key=lambda name: _likeness(READERS[name], found[name], names, kinds, columns))
+    likeliest = max(found, key=lambda name: _likeness(READERS[name], found[name], names, kinds, columns))
+    name = source.format or likeliest
     reader, keys = READERS[name], found[name]
     if source.format is None and len(keys) < min(2, len(reader.fields)):
         raise InputError(
@@ -49,9 +50,9 @@ def detect(kinds: Mapping[str, type], source: Source) -> Reading:
             f"'labels'. {how_to_state('steps' if problem_keys(names, kinds) else 'problem')}"
         )
     _check(name, keys, kinds, source)
-    others = (_ANY_FORMAT if "step_scores" in names or "score" in columns else _ANY_FORMAT - {"score"}) | {
-        *reader.optional
-    }
+    others = {*_ANY_FORMAT, *reader.optional}
+    if "step_scores" not in names and "score" not in columns:  # then a `Score` is the data's own, not a model's
+        others.remove("score")
     keys = {other: names[other] for other in others if other in names} | keys
     renames = {key: field for field, given in keys.items() if (key := only(field, given)) != field}
     return Reading(name, renames, keys[reader.scaled][0] if reader.scaled in keys else None)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -35,14 +35,13 @@ def rollout_items(listing: Listing, counts: Counter[str], on_invalid: OnInvalid)
     """An item's data is a `Problem`, or a list of traces with the same problem and gold answer."""
     counts.update(listing.counts)
     source = listing.source
-    parser = cache(lambda: Parser(listing, PRM800KOptions(), counts))  # it refuses a column that only problems have
+    parser = Parser(listing, PRM800KOptions(), counts)
     for table in listing.tables:
         if source.format is None and source.step_separator is None and is_problem(peek(table.rows())[0], source):
             yield from table.parse(partial(_item, Names(source, counts, ["solution"])), counts, on_invalid)
         else:
-            yield from _groups(_with_gold(parser().traces(table, on_invalid), counts, on_invalid))
-    if parser.cache_info().currsize:
-        parser().report()
+            yield from _groups(_with_gold(parser.traces(table, on_invalid), counts, on_invalid))
+    parser.report()
 
 
 def _item(names: Names, row: Row) -> Item:
@@ -70,7 +69,7 @@ def _with_gold(traces: Iterable[Trace], counts: Counter[str], on_invalid: OnInva
             if not any(step.strip() for step in trace.steps):
                 raise InputError("the solution has no text")
         except InputError as error:
-            reject(f"{trace.origin}: {error}.", on_invalid)
+            reject(f"{trace.origin}: {error}.", on_invalid, trace.to_dict())
             counts["invalid_traces_skipped"] += 1
         else:
             yield replace(trace, gold_answer=gold)
