@@ -5,11 +5,11 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import prmtrain
-from prmtrain.commands import convert, evaluate, export, inspect, label, score, select, sft, sweep, train
+from prmtrain.commands import convert, evaluate, export, inputs, inspect, label, score, select, sft, sweep, train
 from prmtrain.commands.recipes import refuse_flags
 from prmtrain.config.load import without_dashes
 from prmtrain.errors import InputError, suggest
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with _notes_on_stderr():
+        with _notes_on_stderr(), inputs.recording_rejects(arguments):
             _COMMANDS[arguments.command].run(arguments)
             sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
@@ -49,7 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
+def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
+    """The whole command line's, and each command's."""
     parser = argparse.ArgumentParser(
         prog="prmtrain",
         description="Train process reward models, computing each shared token once.",
@@ -62,10 +63,15 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         subparser.set_defaults(command=name)
         command.configure(subparser)
+    return parser, subparsers.choices
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser, commands = parsers()
     if argv[:1] == ["label"]:
-        return label.parse(subparsers.choices["label"], argv[1:])
+        return label.parse(commands["label"], argv[1:])
     if argv and argv[0] in _COMMANDS:  # only a subparser can take overrides on both sides of its options
-        subparser, words = subparsers.choices[argv[0]], [*map(without_dashes, argv[1:])]
+        subparser, words = commands[argv[0]], [*map(without_dashes, argv[1:])]
         refuse_flags(subparser, argv[0], words)
         return subparser.parse_intermixed_args(words)
     if argv and (advice := suggest(argv[0], _COMMANDS)):

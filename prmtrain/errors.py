@@ -12,11 +12,14 @@ class InputError(ValueError):
     """Bad data, a bad recipe or a bad argument. The command line prints the message and exits 2."""
 
 
-def reject(message: str, on_invalid: str) -> None:
-    """Stop at a piece of bad input, or name it so that the caller may count it and go on."""
+def reject(message: str, on_invalid: str, row: object = None) -> None:
+    """Stop at a piece of bad input, or name it so that the caller may count it and go on.
+
+    `row` is its fields or its text, which the warning carries to the rejects file.
+    """
     if on_invalid == "error":
         raise InputError(message) from None
-    logger.warning("Skipped: %s", message)
+    logger.warning("Skipped: %s", message, extra={"rejected": (message, row)})
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -31,5 +34,6 @@ def brief(value: object) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    """The gist of another library's error. A first line that ends in a colon needs what follows it."""
+    line = str(error).strip().partition("\n")[0].rstrip()
+    return " ".join(str(error).split())[:500] if line.endswith(":") else line or type(error).__name__

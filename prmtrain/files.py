@@ -1,11 +1,14 @@
 """Atomic writes, by which a reader sees the old file or the whole new one, and locks."""
 
+import codecs
 import hashlib
 import json
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -17,11 +20,29 @@ METRICS_FILE = "metrics.json"
 LOG_FILE = "log.jsonl"
 
 LFS_POINTER = b"version https://git-lfs"  # how a file begins that Git LFS has not fetched
+MOST_TEXT_BYTES = 2**24
 
 
 def user_path(path: str | Path) -> Path:
     """A path as the user wrote it, with `~` expanded where that is possible."""
+    if "\0" in str(path):
+        raise InputError(f"the path {str(path)!r} holds a null character.")
     return Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on an unknown user
+
+
+def read_text(path: Path, errors: str = "strict") -> str:
+    """A whole file of UTF-8, or of UTF-16 with its mark, with `\\n` for its line ends. The caller names the file."""
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(MOST_TEXT_BYTES + 1)
+        if len(data) > MOST_TEXT_BYTES:
+            raise InputError(f"it is larger than {MOST_TEXT_BYTES >> 20} MiB")
+        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig", errors)
+    except OSError as error:
+        raise InputError(f"it cannot be read ({error.strerror})") from None
+    except UnicodeDecodeError:
+        raise InputError("it is not UTF-8 text") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextmanager
@@ -37,21 +58,66 @@ def open_output(path: str | Path | None) -> Iterator[TextIO]:
         with target.open("w", encoding="utf-8") as stream:
             yield stream
         return
-    target = target.resolve()
+    with ExitStack() as stack:
+        try:
+            draft = stack.enter_context(drafted(target.resolve()))
+            stream = stack.enter_context(draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n"))
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}.") from error
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+@contextmanager
+def drafted(target: Path) -> Iterator[Path]:
+    """A name to write under. If the block succeeds that file replaces `target`, and takes its permissions."""
     draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    with _made(target.parent):
+        try:
+            yield draft
+            _replace(draft, target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def drafted_files(folder: Path) -> Iterator[Path]:
+    """A folder to write in. If the block succeeds its files move to `folder`, so old and new are never mixed."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(_made(folder))
+            drafts = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".drafts.", dir=folder)))
+        except OSError as error:
+            raise InputError(f"cannot write in {folder}: {error.strerror}.") from error
+        yield drafts
+        moves = {file: (folder / file.relative_to(drafts)).resolve() for file in drafts.rglob("*") if file.is_file()}
+        for target in moves.values():
+            if target.is_dir():
+                raise InputError(f"cannot write {target}: it is a folder.")
+            target.parent.mkdir(parents=True, exist_ok=True)
+        for file, target in moves.items():
+            _replace(file, target)
+
+
+def _replace(draft: Path, target: Path) -> None:
+    with suppress(OSError):  # there is none yet, or the file system has no permissions
+        shutil.copymode(target, draft)
+    draft.replace(target)
+
+
+@contextmanager
+def _made(folder: Path) -> Iterator[None]:
+    """The folders that this makes are removed if the block fails and leaves them empty."""
+    missing = [each for each in (folder, *folder.parents) if not each.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        stream = draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}.") from error
-    try:
-        with stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+        yield
+    except BaseException:
+        with suppress(OSError):
+            for each in missing:
+                each.rmdir()
+        raise
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from prmtrain.config.recipe import DataSection
+from prmtrain.data import rejects
 from prmtrain.data.formats.samples import require_steps
 from prmtrain.data.labels import warn_of_mixed_zeros
 from prmtrain.data.read import describe_counts, read_source
@@ -101,7 +102,9 @@ def _score(
     scored = prm.score_traces(traces, aggregate=job.aggregate, on_invalid=job.data.on_invalid, progress=True)
     counts["overlong_traces_skipped"] = len(traces) - len(scored)
     score, options = partial(prm.score_traces, on_invalid="skip"), job.options
-    moves = perturbation_figures([each.trace for each in scored], score, job.perturbed, options.resamples, options.seed)
+    with rejects.unrecorded():
+        kept = [each.trace for each in scored]
+        moves = perturbation_figures(kept, score, job.perturbed, options.resamples, options.seed)
     if file is None:
         return None
     with open_output(file) as stream:

@@ -136,6 +136,7 @@ class PRM:
             f"{_name(trace)}: the trace has {len(row.input_ids):,} tokens, but the model reads at most "
             f"{self._limit:,}, which is {int((row.ends <= self._limit).sum())} of its {len(trace.steps)} steps.",
             on_invalid,
+            trace.to_dict(),
         )
         return False
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     Floats = NDArray[np.float32]
 
 TRACE_FORMAT_VERSION = 1
+MOST_STEPS = 50_000  # in a trace
 
 Label = bool | float | Literal["neutral"] | None
 PLAIN_LABELS = frozenset({bool, type(None)})
@@ -81,6 +82,8 @@ class Trace:
             raise InputError(f"the steps must be a list of strings, not {brief(self.steps)}")
         if not self.steps:
             raise InputError("there are no steps")
+        if len(self.steps) > MOST_STEPS:
+            raise InputError(f"there are {len(self.steps):,} steps, and the limit is {MOST_STEPS:,}")
         for index, step in enumerate(self.steps):
             if not (isinstance(step, str) and step.isascii()):
                 _check_text(step, f"step {index}")

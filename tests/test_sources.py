@@ -67,8 +67,6 @@ def test_a_glob_reads_files_in_order(tmp_path):
         (b"", "data is empty"),
         (b"[]", "data is empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        (gzip.compress(LINES[0].encode()), "compressed"),
-        (LINES[0].encode("utf-16"), "UTF-16"),
         (b"PAR1 cut off", "damaged Parquet"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,21 +1,23 @@
 """Evaluate PRMs, or the scores already in the rows, and write performance.json and report.html."""
 
 import logging
+import os
 from argparse import ArgumentParser, Namespace
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import get_args
 
 from prmtrain.commands.fields import add_field_arguments, field_options
-from prmtrain.commands.inputs import given_settings
+from prmtrain.commands.inputs import add_bad_row_arguments, given_settings
 from prmtrain.commands.models import SCORING_KEYS, add_model_arguments, load_prm, model_sources
 from prmtrain.config.load import is_override
-from prmtrain.config.recipe import FormatName, OnInvalid, Source
+from prmtrain.config.recipe import FormatName, Source
 from prmtrain.config.section import validate
 from prmtrain.config.spec import SPEC_FILE, PRMSpec
 from prmtrain.data.sources import Listing, list_source
 from prmtrain.errors import InputError
-from prmtrain.files import user_path
+from prmtrain.files import drafted_files, user_path
 from prmtrain.types import AGGREGATES, THRESHOLD
 
 logger = logging.getLogger(__name__)
@@ -29,7 +31,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--format", choices=get_args(FormatName), help="the inputs' format (default: detected)")
     parser.add_argument("--split", action="append", default=[], help="of a Hub data set; repeat it for several")
     parser.add_argument("--subset", help="the subset (configuration) of a Hub data set")
-    parser.add_argument("--on-invalid", choices=get_args(OnInvalid), help="what a bad row does (default: error)")
+    add_bad_row_arguments(parser)
     add_field_arguments(parser)
     add_model_arguments(parser)
     threshold = parser.add_mutually_exclusive_group()
@@ -65,11 +67,9 @@ def run(arguments: Namespace) -> None:
     options = Options(**plain, tune_on=tune_on, calibrate_on=calibrate_on)
     names = short_names(arguments.model, lambda name: user_path(name).resolve().name)
     sources = model_sources(arguments.model, arguments, settings, [*inputs.values()]) if arguments.model else []
-    folder.mkdir(parents=True, exist_ok=True)
-    job = Job(inputs, settings.data, options, folder, arguments.aggregate, arguments.perturb)
-    results = evaluate(
-        job, {name: partial(load_prm, each, arguments, settings) for name, each in zip(names, sources, strict=True)}
-    )
+    models = {name: partial(load_prm, each, arguments, settings) for name, each in zip(names, sources, strict=True)}
+    with drafted_files(folder) if os.environ.get("RANK", "0") == "0" else nullcontext(folder) as drafts:
+        results = evaluate(Job(inputs, settings.data, options, drafts, arguments.aggregate, arguments.perturb), models)
     if results is None:
         return
     for path, result in zip(arguments.model if arguments.save_temperature else (), results.values(), strict=False):
@@ -108,7 +108,9 @@ def _inputs(arguments: Namespace) -> dict[str, Listing]:
     if not (paths := [word for word in arguments.inputs if word not in arguments.overrides]):
         raise InputError("give at least one INPUT.")
     inputs = {}
-    for path, name in zip(paths, short_names(paths, lambda path: Path(path).stem), strict=True):
+    for path, name in zip(
+        paths, short_names(paths, lambda path: "stdin" if path == "-" else Path(path).stem), strict=True
+    ):
         for split in dict.fromkeys(arguments.split or [None]):
             given = {"path": path, "format": arguments.format, "split": split, "subset": arguments.subset}
             key = name if len(arguments.split) < 2 else split if len(paths) == 1 else f"{name}/{split}"

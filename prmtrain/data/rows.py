@@ -1,152 +1,101 @@
-"""Rows out of JSON, JSONL and Parquet files, told apart by content. Each row knows where it came from.
+"""The rows of a file, whatever holds them. Containers are told apart by content, and text tables also by name.
 
-JSONL and Parquet are streamed; a JSON array is held in memory. A row that cannot be parsed is passed on with its
-fault, so that the reader decides between stopping and skipping.
+A row that cannot be parsed is passed on with its fault, so that the reader decides between stopping and skipping.
 """
 
-import codecs
-import json
+import io
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import jiter
-
+from prmtrain.data.containers import cells, streams
+from prmtrain.data.containers.base import FETCH_AGAIN, Row
+from prmtrain.data.containers.json_text import json_rows
+from prmtrain.data.containers.table import DELIMITERS, CellReader, table_rows
 from prmtrain.errors import InputError, first_line
 from prmtrain.files import LFS_POINTER
 
-_SPACE = re.compile(r"\s*")
+__all__ = ["Row", "file_rows", "peek"]
+
+_PEEKED = 1000
+_ARROW = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow"}
+_NOT_TEXT = {
+    rb"(?s)PK\x03\x04.*(\[Content_Types\]|xl/|opendocument)|\xd0\xcf\x11\xe0": "is a spreadsheet. Save it as CSV UTF-8",
+    rb"(?s)PK\x03\x04|7z\xbc\xaf|.{257}ustar[\0 ]": "is an archive. Unpack it first",
+    rb"\x80[\x02-\x05]": "is a pickle, which could run code and is never read. Save the data as JSONL or Parquet",
+}
 _NOT_DATA = {
-    LFS_POINTER: "is a Git LFS pointer, not the data. Fetch it with `git lfs pull`",
-    b"\x1f\x8b": "is compressed. Unpack it first",
-    b"\x28\xb5\x2f\xfd": "is compressed. Unpack it first",
-    b"PK\x03\x04": "is compressed. Unpack it first",
-    codecs.BOM_UTF16_LE: "is UTF-16. Save it as UTF-8",
-    codecs.BOM_UTF16_BE: "is UTF-16. Save it as UTF-8",
+    re.escape(LFS_POINTER): "is a Git LFS pointer, not the data. Fetch it with `git lfs pull`",
+    rb"(?i)\s*<(!doctype|!--|\?xml|html|head|body|meta|script|title|h1|error)\b": (
+        "is an HTML or XML page, not the data. A download may have saved an error or a log-in page: "
+        "fetch the file's raw address, or give the data set's Hub id"
+    ),
+    rb"(?i)\s*([45]\d\d:? [\w ]+|[\w ]*not found|invalid username or password|access to .* is restricted.*"
+    rb'|\{"(error|message)": ?"[^"]*"\})\.?\s*\Z': (
+        "holds a server's error message, not the data. Check the address and your access, and download it again"
+    ),
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
-    fields: Any
-    source: str
-    number: int  # from 1
-    unit: str = "line"
-    fault: str | None = None
-    item: int | None = None  # the place in a JSON array, from 1, since its rows may share a line
-
-    @property
-    def origin(self) -> str:
-        return f"{self.source}, {self.unit} {self.number}" + (f" (row {self.item})" if self.item else "")
-
-    @property
-    def default_id(self) -> str:
-        return f"{self.source.rpartition('/')[2]}:{self.item or self.number}"
-
-
 def peek(rows: Iterator[Row]) -> tuple[dict[str, Any], Iterator[Row]]:
-    """The fields of the first row that is an object, if any is, and all the rows again."""
+    """The fields of the first row that is an object, if one comes early, and all the rows again."""
     head = []
-    for row in rows:
+    for row in islice(rows, _PEEKED):
         head.append(row)
         if isinstance(row.fields, dict):
             return row.fields, chain(head, rows)
-    return {}, iter(head)
+    return {}, chain(head, rows)
 
 
-def file_rows(path: Path, name: str) -> Iterator[Row]:
-    """The rows of the file at `path`, which messages call `name`."""
+def file_rows(
+    file: Path | streams.Pipe, name: str, reader_of: Callable[[str], CellReader] = lambda _: cells.any_value
+) -> Iterator[Row]:
+    """The rows of a file, which messages call `name`. `reader_of` says how each column of a text table is read."""
+    packed = None
     try:
-        with path.open("rb") as stream:
-            head = stream.peek(64)
-            for magic, advice in _NOT_DATA.items():
-                if head.startswith(magic):
-                    raise InputError(f"{name} {advice}.")
-            yield from _parquet_rows(path, name) if head.startswith(b"PAR1") else _json_rows(stream, name)
-    except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror or first_line(error)}.") from error
+        with file.open() if isinstance(file, streams.Pipe) else io.BufferedReader(io.FileIO(file), 2**16) as stream:
+            if kind := _arrow_kind(stream):
+                from prmtrain.data.containers.arrow import arrow_rows
+
+                yield from arrow_rows(stream, name, kind)
+            else:
+                packed = streams.unpacked(stream)
+                yield from _text_rows(packed or stream, name, reader_of)
+    except UnicodeError as error:
+        raise InputError(f"{name} is not text, or is damaged or cut off ({error}). Save it as UTF-8.") from None
+    except streams.UNPACKING_ERRORS as error:
+        if packed is None or getattr(error, "errno", None):
+            raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or first_line(error)}.") from error
+        said = first_line(error)
+        raise InputError(f"{name} is a damaged compressed file, or was cut off ({said}). {FETCH_AGAIN}.") from None
 
 
-def _json_rows(stream: Iterable[bytes], name: str) -> Iterator[Row]:
-    lines = ((number, line.removeprefix(codecs.BOM_UTF8)) for number, line in enumerate(stream, 1))
-    for number, line in lines:
-        if line.lstrip().startswith(b"[") or line.rstrip().endswith((b"{", b"[", b",")):
-            yield from _document_rows(b"\n" * (number - 1) + line + b"".join(rest for _, rest in lines), name)
-        elif line.strip():
-            yield from (
-                _line_row(text, name, at) for at, text in chain([(number, line)], lines) if text and not text.isspace()
-            )
+def _arrow_kind(stream: io.BufferedReader) -> str | None:
+    return next((kind for magic, kind in _ARROW.items() if stream.peek().startswith(magic)), None)
 
 
-def _line_row(line: bytes, name: str, number: int) -> Row:
-    with suppress(ValueError):  # several times faster than `json`, which has the last word on any line that it refuses
-        return Row(jiter.from_json(line, cache_mode="keys", catch_duplicate_keys=True), name, number)
-    try:
-        return Row(json.loads(line.decode().rstrip(), object_pairs_hook=_unique_fields), name, number)
-    except (ValueError, RecursionError) as error:
-        return Row(None, name, number, fault=_json_fault(error))
+def _text_rows(stream: io.BufferedReader, name: str, reader_of: Callable[[str], CellReader]) -> Iterator[Row]:
+    if kind := _arrow_kind(stream):
+        raise InputError(f"{name} is a compressed {kind} file. Unpack it first.")
+    _refuse(stream.peek(), name, _NOT_TEXT)
+    stream = streams.as_utf8(stream)
+    _refuse(head := stream.peek(), name, _NOT_DATA)
+    return table_rows(stream, name, reader_of) if _is_table(head, name) else json_rows(stream, name)
 
 
-def _document_rows(data: bytes, name: str) -> Iterator[Row]:
-    """The items of a JSON array, or indented objects one after another. Broken syntax cannot be skipped."""
-    try:
-        text = data.decode()
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{name}, line {line}: {_json_fault(error)}.") from None
-    decoder = json.JSONDecoder(object_pairs_hook=_unique_fields)
-    at = _skip_space(text, 0)
-    in_array = text.startswith("[", at)
-    at, line, counted, item = _skip_space(text, at + in_array), 1, 0, 0
-    try:
-        while not text.startswith("]", at) if in_array else at < len(text):
-            if in_array and item:
-                if not text.startswith(",", at):
-                    raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
-                at = _skip_space(text, at + 1)
-            line, counted, item = line + text.count("\n", counted, at), at, item + 1
-            fields, end = decoder.raw_decode(text, at)
-            yield Row(fields, name, line, item=item)
-            at = _skip_space(text, end)
-        if in_array and (at := _skip_space(text, at + 1)) < len(text):
-            raise json.JSONDecodeError("Text follows the array", text, at)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{name}, line {getattr(error, 'lineno', line)}: {_json_fault(error)}.") from None
+def _refuse(head: bytes, name: str, kinds: dict[bytes, str]) -> None:
+    for pattern, advice in kinds.items():
+        if re.match(pattern, head[:4096]):
+            raise InputError(f"{name} {advice}.")
 
 
-def _skip_space(text: str, at: int) -> int:
-    match = _SPACE.match(text, at)
-    assert match is not None
-    return match.end()
-
-
-def _unique_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        names = [name for name, _ in pairs]
-        raise ValueError(f"the field {max(fields, key=names.count)!r} is repeated")
-    return fields
-
-
-def _json_fault(error: Exception) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
-    if isinstance(error, UnicodeDecodeError):
-        return "not UTF-8 text"
-    return "nested too deeply" if isinstance(error, RecursionError) else str(error)
-
-
-def _parquet_rows(path: Path, name: str) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(1024))
-            yield from (Row(fields, name, number, "row") for number, fields in enumerate(rows, 1))
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{name} is a damaged Parquet file: {first_line(error)}") from None
+def _is_table(head: bytes, name: str) -> bool:
+    """JSON lines may start with a bad row, so text that is not JSON is a table only if its name or its look says so."""
+    first, second, *_ = [*head.strip().split(b"\n", 2), b""]
+    if not first or first.startswith((b"{", b"[")) or re.search(r"\.jsonl?(\.\w+)?$", name.lower()):
+        return False
+    if re.search(r"\.[ct]sv(\.\w+)?$", name.lower()):
+        return True
+    return any(mark in first for mark in DELIMITERS.encode()) and b"{" not in (first[:1], second.lstrip()[:1])

@@ -1,37 +1,48 @@
-"""What a source's path names: a file, a glob, the demonstration data, or a data set on the Hub or laid out as one."""
+"""What a source's path names: a file, a glob, standard input, the demonstration data, or a data set."""
 
 import glob
-import logging
+import os
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from prmtrain.config.recipe import Source
-from prmtrain.data import arithmetic
+from prmtrain.data import arithmetic, splits
+from prmtrain.data.containers import cells
+from prmtrain.data.containers.streams import Pipe
+from prmtrain.data.containers.table import CellReader
+from prmtrain.data.fields import PROBLEMS, SOLUTIONS, STEPS, fold
 from prmtrain.data.rows import Row, file_rows
-from prmtrain.errors import InputError, brief, first_line, reject, suggest
+from prmtrain.errors import InputError, brief, reject, suggest
 from prmtrain.files import user_path
 from prmtrain.types import Trace
 
-logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
+STANDARD_INPUT = "-"
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-_FILE_SUFFIXES = {".json", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv", ".txt", ".gz", ".zst"}
-_READ_DIRECTLY = (".json", ".jsonl", ".parquet")
+_FILE_SUFFIXES = {*splits.SUFFIXES, *splits.PACKED_SUFFIXES, ".txt"}
+_TEXT_COLUMNS = {*PROBLEMS, *SOLUTIONS, *STEPS, "pred", "gt", "target", "ground_truth", "text", "process", "domain"}
+_TEXT_ENDINGS = ("answer", "problem", "question", "response", "solution", "step")
+_piped = lru_cache(maxsize=1)(Pipe)  # a recipe may name standard input twice
 
 
 @dataclass(frozen=True)
 class Table:
+    """Each call of `rows` starts from the first row."""
+
     name: str
     rows: Callable[[], Iterator[Row]]
     file: Path | None = None
 
-    def parse(self, parse: Callable[[Row], Any], counts: Counter[str], on_invalid: str) -> Iterator[Any]:
+    def parse(self, parse: Callable[[Row], T], counts: Counter[str], on_invalid: str) -> Iterator[T]:
+        """Every row becomes a value, an error, or a count and a reject. `parse` raises InputError with the cause."""
         row = None
         for row in self.rows():
             counts["rows_read"] += 1
@@ -40,12 +51,15 @@ class Table:
                     raise InputError(row.fault or f"a row must be an object, not {brief(row.fields)}")
                 parsed = parse(row)
             except InputError as error:
-                reject(f"{row.origin}: {str(error).removesuffix('.')}.", on_invalid)
+                message = f"{row.origin}: {str(error).removesuffix('.')}."
+                reject(message, on_invalid, row.fields if row.fault is None else row.text)
                 counts["invalid_rows_skipped"] += 1
             else:
                 yield parsed
         if row is None:
-            reject(f"{self.name} is empty.", on_invalid)
+            reject(
+                f"{self.name} is empty: it has no rows. Check the download or the command that wrote it.", on_invalid
+            )
             counts["empty_files_skipped"] += 1
 
 
@@ -61,25 +75,75 @@ class Listing:
 def list_source(source: Source, default_splits: Sequence[str] = ("train",)) -> Listing:
     """Without `source.split`, the first default that exists is listed."""
     counts: Counter[str] = Counter()
-    return Listing(source, list(_tables(source, default_splits, counts)), counts)
+    return Listing(source, _tables(source, default_splits, counts), counts)
 
 
-def _tables(source: Source, default_splits: Sequence[str], counts: Counter[str]) -> Iterator[Table]:
+def _tables(source: Source, default_splits: Sequence[str], counts: Counter[str]) -> list[Table]:
     path = user_path(source.path)
     if source.path == arithmetic.NAME:
-        split = _pick_split(source, list(arithmetic.PROBLEMS_PER_SPLIT), default_splits)
-        yield Table(source.path, lambda: _numbered(map(Trace.to_dict, arithmetic.generate(split)), source.path))
-    elif path.is_dir() or (not path.exists() and _HUB_ID.fullmatch(source.path) and path.suffix not in _FILE_SUFFIXES):
-        yield from _dataset_tables(source, path, default_splits, counts)
-    else:
-        for key in ("split", "subset", "data_files", "revision"):
-            if getattr(source, key) is not None:
-                raise InputError(f"{source.path} is a file, so it has no {key}; that is for Hub data sets and folders.")
-        yield from (_file_table(file, str(file)) for file in _files(path))
+        split = splits.pick(source, list(arithmetic.PROBLEMS_PER_SPLIT), default_splits)
+        return [Table(source.path, lambda: _numbered(map(Trace.to_dict, arithmetic.generate(split)), source.path))]
+    if (saved := splits.saved_files(source, path, default_splits)) is not None:
+        return [_file_table(file, str(file), source) for file in saved]
+    if path.is_dir() or (not path.exists() and _HUB_ID.fullmatch(source.path) and path.suffix not in _FILE_SUFFIXES):
+        return _split_tables(splits.load(source, path, default_splits, counts), source)
+    for key in ("split", "subset", "data_files", "revision"):
+        if getattr(source, key) is not None:
+            raise InputError(f"{source.path} is a file, so it has no {key}; that is for Hub data sets and folders.")
+    if source.path == STANDARD_INPUT:
+        return [_pipe_table(_standard_input, "stdin", source)]
+    return [
+        _file_table(file, str(file), source)
+        if file.is_file()
+        else _pipe_table(partial(_open_pipe, file), str(file), source)
+        for file in _files(path)
+    ]
 
 
-def _file_table(file: Path, name: str) -> Table:
-    return Table(name, partial(file_rows, file, name), file)
+def _split_tables(split: splits.Split, source: Source) -> list[Table]:
+    if split.rows is not None:
+        return [Table(split.name, partial(_numbered, split.rows, split.name))]
+    tables = [_file_table(file, name, source) for name, file in split.files]
+    if all(name.endswith((".json", ".jsonl", ".parquet")) for name, _ in split.files):
+        return tables
+
+    def rows() -> Iterator[Row]:  # numbered through the split, which is where such rows have always had their ids from
+        joined = enumerate(chain.from_iterable(table.rows() for table in tables), 1)
+        return (replace(row, source=split.name, number=number, unit="row", item=None) for number, row in joined)
+
+    return [Table(split.name, rows)]
+
+
+def _file_table(file: Path, name: str, source: Source) -> Table:
+    return Table(name, partial(file_rows, file, name, partial(_cell_reader, source)), file)
+
+
+def _pipe_table(opener: Callable[[], Pipe], name: str, source: Source) -> Table:
+    pipe = cache(opener)  # opening a named pipe waits for its writer
+    return Table(name, lambda: file_rows(pipe(), name, partial(_cell_reader, source)))
+
+
+def _open_pipe(file: Path) -> Pipe:
+    try:
+        return Pipe(file.open("rb"), owned=True)
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}.") from error
+
+
+def _standard_input() -> Pipe:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError("the processes of a launch cannot share standard input. Save the data in a file.")
+    if sys.stdin is None or sys.stdin.isatty():
+        raise InputError("`-` reads standard input, but nothing is piped into it.")
+    return _piped(sys.stdin.buffer)
+
+
+def _cell_reader(source: Source, column: str) -> CellReader:
+    """A text table has no types, so the column's name says whether `42` is a number."""
+    stated = (name for name, given in (source.columns or {}).items() if fold(given) == fold(column))
+    if (name := next(stated, fold(column))) == "id":
+        return cells.id_value
+    return cells.text_value if name in _TEXT_COLUMNS or name.endswith(_TEXT_ENDINGS) else cells.any_value
 
 
 def _numbered(rows: Iterable[dict[str, Any]], name: str) -> Iterator[Row]:
@@ -94,58 +158,3 @@ def _files(path: Path) -> list[Path]:
         return files
     neighbours = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
     raise InputError(f"{path}: no such file.{suggest(path.name, neighbours)}")
-
-
-def _dataset_tables(source: Source, path: Path, default_splits: Sequence[str], counts: Counter[str]) -> list[Table]:
-    from unittest.mock import patch
-
-    import datasets
-
-    try:
-        # By default `datasets` also pings a download counter and asks the Hub's viewer for a schema.
-        with patch.multiple(datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=False, USE_PARQUET_EXPORT=False):
-            builder = datasets.load_dataset_builder(
-                str(path.resolve()) if path.is_dir() else source.path,
-                source.subset,
-                data_files=source.data_files,
-                revision=source.revision,
-            )
-        split = _pick_split(source, [str(name) for name in builder.config.data_files], default_splits)
-        files = [str(file) for file in builder.config.data_files[split]]
-        logger.info("Reading the %s split of %s (files: %d).", split, source.path, len(files))
-        if path.is_dir() and source.data_files is None and source.subset is None:
-            counts["files_dropped_as_in_no_split"] += _unclaimed(path, chain(*builder.config.data_files.values()))
-        if all(file.endswith(_READ_DIRECTLY) for file in files):
-            # Arrow would force one type on a field: PRM800K mixes nulls and objects, our labels booleans and text.
-            downloads = datasets.DownloadManager().download(files)
-            names = [file if path.is_dir() else f"{source.path}/{Path(file).name}" for file in files]
-            return [_file_table(Path(local), name) for name, local in zip(names, downloads, strict=True)]
-        builder.download_and_prepare()
-        name = f"{source.path}[{split}]"
-        return [Table(name, partial(_numbered, builder.as_dataset(split), name))]
-    except InputError:
-        raise
-    except Exception as error:  # `datasets` and its HTTP client share no base class
-        what = "a folder of data" if path.is_dir() else "a Hub data set (no local file has that name)"
-        raise InputError(f"cannot load {source.path} as {what}: {first_line(error)}") from error
-
-
-def _unclaimed(folder: Path, claimed: Iterable[str]) -> int:
-    """`datasets` passes over files whose name or type does not match the rest; the user may not expect that."""
-    folder, known = folder.resolve(), {Path(file).resolve() for file in claimed}
-    files = (file for file in folder.rglob("*") if file.suffix in _READ_DIRECTLY and file.resolve() not in known)
-    names = sorted(name for file in files if not (name := str(file.relative_to(folder))).startswith("."))
-    if names:
-        logger.warning("In no split of %s, and not read: %s. A glob reads every file.", folder, brief(names))
-    return len(names)
-
-
-def _pick_split(source: Source, splits: Sequence[str], defaults: Sequence[str]) -> str:
-    if source.split is None:
-        wanted = splits if len(splits) == 1 else defaults
-        if found := next((split for split in wanted if split in splits), None):
-            return found
-        raise InputError(f"{source.path} has the splits {', '.join(splits)}. Choose one with `split` or --split.")
-    if source.split not in splits:
-        raise InputError(f"{source.path} has no split {source.split!r}; it has {', '.join(splits)}.")
-    return source.split

@@ -163,7 +163,7 @@ def collect(traces: Iterable[Trace], collector: Collector, counts: Counter[str],
             collector.add(trace)
             kept += 1
         except InputError as error:
-            reject(f"{trace.origin}: {error}.", on_invalid)
+            reject(f"{trace.origin}: {error}.", on_invalid, trace.to_dict())
             counts["invalid_traces_skipped"] += 1
     if not kept:
         raise InputError("no trace is left to evaluate.")

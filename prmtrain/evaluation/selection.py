@@ -102,7 +102,7 @@ def _candidates(
                     "or use --strategy uncertain"
                 )
         except InputError as error:
-            reject(f"{trace.origin}: {error}.", on_invalid)
+            reject(f"{trace.origin}: {error}.", on_invalid, trace.to_dict())
             counts["invalid_traces_skipped"] += 1
             continue
         if measure is None:

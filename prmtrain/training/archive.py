@@ -1,4 +1,4 @@
-"""Prepared data as one file: the packs and traces, a JSON head, the head's length, and a checksum of all that."""
+"""Prepared data as one file: packs, traces and warnings, a JSON head, its length, and a checksum of all that."""
 
 import hashlib
 import json
@@ -7,15 +7,19 @@ import weakref
 from dataclasses import fields, replace
 from typing import IO, Any
 
-from prmtrain.spool import PACKS, TRACES, Spool
+from prmtrain.spool import PACKS, TRACES, Codec, Spool
 from prmtrain.training.prepare import PackedCorpus, Prepared
 
 _LENGTH, _CHECKSUM, _BLOCK = 8, 32, 2**20
 
+Warnings = Spool[tuple[str, Any]]  # each one's message, and the reason and the row if it is about a reject
+WARNINGS: Codec[tuple[str, Any]] = Codec(lambda items: json.dumps(items, default=str).encode(), json.loads, 64)
 
-def write(stream: IO[bytes], prepared: Prepared, warnings: list[str]) -> None:
+
+def write(stream: IO[bytes], prepared: Prepared, warnings: Warnings) -> None:
     corpora = [corpus and _head(corpus, stream) for corpus in (prepared.train, prepared.held_out)]
-    head = json.dumps({"corpora": corpora, "overlap": prepared.overlapping_problems, "warnings": warnings}).encode()
+    bounds = warnings.copy_to(stream)
+    head = json.dumps({"corpora": corpora, "overlap": prepared.overlapping_problems, "warnings": bounds}).encode()
     stream.write(head + len(head).to_bytes(_LENGTH))
     stream.write(_checksum(stream, stream.tell()))
     stream.flush()
@@ -25,13 +29,14 @@ def is_whole(stream: IO[bytes]) -> bool:
     return _checksum(stream, stream.seek(0, os.SEEK_END) - _CHECKSUM) == stream.read()
 
 
-def read(stream: IO[bytes]) -> tuple[Prepared, list[str]]:
+def read(stream: IO[bytes]) -> tuple[Prepared, Warnings]:
     """Also the warnings that preparing gave. The packs stay in the file, which closes when they are dropped."""
     end = stream.seek(-_LENGTH - _CHECKSUM, os.SEEK_END)
     start = stream.seek(end - int.from_bytes(stream.read(_LENGTH)))
-    head, shared = json.loads(stream.read(end - start)), _Closing(stream)
+    head = json.loads(stream.read(end - start))
+    shared: Any = _Closing(stream)
     train, held = (part and _corpus(part, shared) for part in head["corpora"])
-    return Prepared(train, held, head["overlap"]), head["warnings"]
+    return Prepared(train, held, head["overlap"]), Spool.stored(WARNINGS, shared, head["warnings"])
 
 
 class _Closing:

@@ -9,15 +9,14 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
-from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import IO, Any
 
 import prmtrain
 from prmtrain.data import arithmetic
 from prmtrain.data.sources import Listing
-from prmtrain.files import user_path
-from prmtrain.spool import scratch_fault
+from prmtrain.files import drafted, user_path
+from prmtrain.spool import Spool, scratch_fault
 from prmtrain.training import archive
 from prmtrain.training.fingerprint import digest
 from prmtrain.training.prepare import Prepared
@@ -55,18 +54,13 @@ def load(path: Path) -> IO[bytes] | None:
     return stream
 
 
-def store(path: Path | None, prepared: Prepared, warnings: list[str]) -> IO[bytes]:
+def store(path: Path | None, prepared: Prepared, warnings: archive.Warnings) -> IO[bytes]:
     """The data's file: the entry at `path`, or else a temporary one."""
     if path is not None:
-        draft = path.with_name(f".{path.stem}.{os.getpid()}.tmp")
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                with draft.open("w+b") as stream:
-                    archive.write(stream, prepared, warnings)
-                return draft.replace(path).open("rb")
-            finally:
-                draft.unlink(missing_ok=True)
+            with drafted(path) as draft, draft.open("w+b") as stream:
+                archive.write(stream, prepared, warnings)
+            return path.open("rb")
         except OSError as error:
             logger.warning("The prepared data is not cached in %s: %s.", path.parent, error.strerror)
     try:
@@ -76,14 +70,26 @@ def store(path: Path | None, prepared: Prepared, warnings: list[str]) -> IO[byte
     return scratch
 
 
+class _Recorder(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.warnings = Spool(archive.WARNINGS)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.warnings.append((record.getMessage(), getattr(record, "rejected", None)))
+
+
+def repeat(warnings: archive.Warnings) -> None:
+    """As preparing gave them, so that the skipped rows reach the rejects file again."""
+    for message, rejected in warnings:
+        logger.warning("%s", message, extra={"rejected": rejected})
+
+
 @contextmanager
-def recorded_warnings() -> Iterator[list[str]]:
-    messages: list[str] = []
-    handler = BufferingHandler(capacity=2**62)
-    handler.setLevel(logging.WARNING)
+def recorded_warnings() -> Iterator[archive.Warnings]:
+    handler = _Recorder()
     logging.getLogger("prmtrain").addHandler(handler)
     try:
-        yield messages
+        yield handler.warnings
     finally:
         logging.getLogger("prmtrain").removeHandler(handler)
-    messages += [record.getMessage() for record in handler.buffer]

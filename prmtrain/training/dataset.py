@@ -34,8 +34,8 @@ def prepare_data(
         return stream
 
     prepared, warnings = archive.read(ranks.file_from_main(open_on_main))
-    for message in warnings if hit else ():
-        logger.warning("%s", message)
+    if hit:
+        cache.repeat(warnings)
     return prepared
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from prmtrain.config.load import read_yaml, write_yaml
 from prmtrain.config.section import Section, flatten, validate
+from prmtrain.data import rejects
 from prmtrain.errors import InputError
 from prmtrain.files import METRICS_FILE, RECIPE_FILE
 from prmtrain.training import checkpoints
@@ -62,6 +63,7 @@ def begin(folder: Path, recipe: Section, fingerprint: Fingerprint, planned_steps
             draft.unlink()
     (folder / METRICS_FILE).unlink(missing_ok=True)
     write_yaml(folder / RECIPE_FILE, recipe.model_dump(mode="json"), _RECIPE_HEADING)
+    rejects.save_in(folder)
     return Start(checkpoint)
 
 

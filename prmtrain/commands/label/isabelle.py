@@ -44,6 +44,8 @@ def run(arguments: Namespace) -> None:
     sampled = arguments.policy is not None
     if arguments.samples and not sampled:
         raise InputError("--samples has no effect without --policy.")
+    if all(map(read.theory_files, arguments.inputs)):
+        options.refuse_row_options(arguments, ".thy files")
     counts: Counter[str] = Counter()
     items: list[Item] = []
     for name in arguments.inputs:

@@ -55,6 +55,7 @@ def run(arguments: Namespace) -> None:
         raise InputError("--samples has no effect without --policy.")
     counts: Counter[str] = Counter()
     if arguments.generate:
+        options.refuse_row_options(arguments, "--generate")
         if sampled:
             given["error_rate"] = 0.0
         generation = Generation(**(_GENERATION | given))

@@ -6,13 +6,13 @@ import math
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import get_args
 
 from prmtrain.commands import policies
 from prmtrain.commands.fields import add_field_arguments, field_options
+from prmtrain.commands.inputs import add_bad_row_arguments
 from prmtrain.commands.numbers import above_zero, at_least
 from prmtrain.commands.policies import add_policy_options
-from prmtrain.config.recipe import OnInvalid, Source
+from prmtrain.config.recipe import Source
 from prmtrain.config.section import validate
 from prmtrain.data.read import describe_counts
 from prmtrain.data.rows import Row
@@ -33,6 +33,7 @@ __all__ = [
     "policy_settings",
     "protect",
     "read_items",
+    "refuse_row_options",
 ]
 
 logger = logging.getLogger(__name__)
@@ -60,13 +61,20 @@ def add_run_options(parser: ArgumentParser, *, time_limit: float) -> None:
         help="for each item (default: %(default)g)",
     )
     add("--seed", type=int, default=0, metavar="N", help="decides all that is drawn at random (default: 0)")
-    add("--on-invalid", choices=get_args(OnInvalid), default="error", help="what a bad row does (default: error)")
+    add_bad_row_arguments(parser, "error")
 
 
 def policy_settings(arguments: Namespace) -> PolicySettings | None:
     """With one worker's share of a server's requests."""
     sharing = _workers(arguments) if policies.is_server(arguments) else None
     return policies.policy_settings(arguments, sharing or 1)
+
+
+def refuse_row_options(arguments: Namespace, given: str) -> None:
+    """For input that has no rows, on which these flags would have no effect."""
+    for name in ("split", "subset", "column", "step_separator", "zero_means"):
+        if getattr(arguments, name):
+            raise InputError(f"--{name.replace('_', '-')} is for rows of data, and has no effect with {given}.")
 
 
 def listings(arguments: Namespace, paths: Sequence[str] | None = None) -> Iterator[Listing]:

@@ -6,7 +6,15 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from prmtrain.commands.label.options import add_inputs, add_run_options, at_least, label, protect, read_items
+from prmtrain.commands.label.options import (
+    add_inputs,
+    add_run_options,
+    at_least,
+    label,
+    protect,
+    read_items,
+    refuse_row_options,
+)
 from prmtrain.errors import InputError, reject
 from prmtrain.files import user_path
 from prmtrain.labelling.planning import bundled
@@ -59,6 +67,7 @@ def _generated(arguments: Namespace) -> list[Item]:
     size = _SIZE if arguments.size is None else arguments.size
     if arguments.inputs:
         raise InputError("give INPUT or --generate, not both.")
+    refuse_row_options(arguments, "--generate")
     if arguments.domain not in (None, *bundled.GENERATORS):
         raise InputError(f"--generate has no generator for {arguments.domain}; --domain must be one of {_BUNDLED}.")
     if not bundled.SMALLEST <= size <= bundled.LARGEST:
@@ -72,6 +81,8 @@ def _given(arguments: Namespace, counts: Counter[str]) -> list[Item]:
         raise InputError("give INPUT, or --generate N.")
     if arguments.size is not None:
         raise InputError("--size goes with --generate.")
+    if all(map(_is_pddl, arguments.inputs)):
+        refuse_row_options(arguments, "PDDL files")
     if arguments.domain not in (None, *bundled.GENERATORS):
         protect(arguments, [arguments.domain])
     domain, items = _domain(arguments.domain), []

@@ -112,7 +112,8 @@ def _in_order(
 
 def _report(item: Item, outcome: Outcome, options: RunOptions) -> None:
     if outcome.status == "invalid":
-        reject(f"{item.origin}: {str(outcome.reason).removesuffix('.')}.", options.on_invalid)
+        message = f"{item.origin}: {str(outcome.reason).removesuffix('.')}."
+        reject(message, options.on_invalid, json.loads(as_json(item.data)))
     elif outcome.status != "done":
         logger.warning("%s: %s (%s). What is undecided stays unlabelled.", item.origin, outcome.status, outcome.reason)
 
