@@ -1,9 +1,12 @@
 import gzip
 import json
 
+import datasets
+import local_hub
 import pyarrow
 import pyarrow.parquet
 import pytest
+from huggingface_hub import constants
 from tiny import parse_jsonl, write_jsonl
 
 from prmtrain import InputError, read_traces
@@ -111,7 +114,7 @@ def test_a_folder_in_the_hub_layout(tmp_path):
         read_traces(tmp_path / "set", split="dev")
 
 
-def test_a_folder_of_other_files_goes_through_arrow(tmp_path):
+def test_a_folder_of_compressed_files(tmp_path):
     (tmp_path / "set").mkdir()
     (tmp_path / "set/train.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, ROWS)).encode()))
     assert content(read_traces(tmp_path / "set")) == ROWS
@@ -132,3 +135,36 @@ def test_output_is_strict_json_and_a_dash_is_standard_output(cli, tmp_path):
 def test_a_file_has_no_splits(tmp_path):
     with pytest.raises(InputError, match="is a file, so it has no split"):
         read_traces(write_jsonl(tmp_path / "rows.jsonl", ROWS), split="test")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("planning", "--generate", 1, "--split", "test"),
+        ("planning", "problem.pddl", "--domain", "blocks", "--split", "test"),
+        ("logic", "--generate", 1, "--subset", "main"),
+    ],
+)
+def test_input_without_rows_has_no_splits(cli, arguments):
+    pytest.importorskip("unified_planning" if arguments[0] == "planning" else "z3")
+    assert f"{arguments[-2]} is for rows of data, and has no effect" in cli("label", *arguments).err
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The real clients, with a local server as their only Hub."""
+    write_jsonl(tmp_path / "set/train.jsonl", ROWS)
+    with local_hub.serve({"local/gated": tmp_path / "set"}, gated=["local/gated"]) as address:
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", address)
+        monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield
+
+
+def test_each_fault_of_the_hub_has_its_remedy(hub, cli, monkeypatch):
+    assert "it is gated. Ask for access" in cli("convert", "local/gated").err
+    assert "the Hub has no such data set. Check the name" in cli("convert", "local/missing").err
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    assert "the Hub cannot be reached" in cli("convert", "local/gated").err
