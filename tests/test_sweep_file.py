@@ -158,3 +158,26 @@ def test_the_plot_lays_itself_out(load, tmp_path, last):
     trials[-1].state = last
     plot_sweep(sweep, trials, trials[0], tmp_path / "sweep.png")
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ("{lora.r: {value: 1}, lora: {parameters: {r: {value: 2}}}}", "lora.r is among the parameters twice"),
+        ("{train.seed: {min: 0, max: 1000000000000}}", "more than 100,000 values"),
+        ("{train.seed: {distribution: log_normal, mu: 1e4}}", "too large"),
+        ("{lora_rank: {values: [4, 8]}}", "Use 'lora.r'"),
+    ],
+)
+def test_parameters_that_cannot_be_meant(tmp_path, parameters, message):
+    (tmp_path / "s.yaml").write_text(f"method: grid\nparameters: {parameters}")
+    with pytest.raises(InputError, match=message):
+        base_recipe(load_sweep(str(tmp_path / "s.yaml")), "quickstart", [])
+
+
+def test_a_value_reaches_its_trial_as_it_was_written(tmp_path):
+    parameters = "{train.learning_rate: {value: 1e-5}, train.save_strategy: {value: no}, train.run_name: {value: 1.10}}"
+    (tmp_path / "s.yaml").write_text(f"method: grid\nparameters: {parameters}")
+    trial = search.next_trial(load_sweep(str(tmp_path / "s.yaml")), [], 0)
+    expected = ["train.learning_rate=1e-5", 'train.save_strategy="no"', "train.run_name=1.10"]
+    assert as_overrides(trial.parameters) == expected

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from prmtrain.config.load import as_overrides, bundled_recipes, is_override, read_yaml
 from prmtrain.config.recipe import BaseTrainSection, Recipe, SFTRecipe
+from prmtrain.config.section import dotted_keys, key_advice
 from prmtrain.errors import InputError
 
 RecipeT = TypeVar("RecipeT", Recipe, SFTRecipe)
@@ -19,6 +20,17 @@ def add_recipe_arguments(parser: ArgumentParser, file: str) -> None:
     parser.add_argument(
         "overrides", nargs="*", default=[], metavar="section.key=value", help="recipe keys; a later one wins"
     )
+
+
+def refuse_flags(parser: ArgumentParser, command: str, words: Sequence[str]) -> None:
+    """Name our key for each flag of a command line that was written for another trainer. No value is repeated."""
+    flags = [word.partition("=")[0] for word in words if word.startswith("--") and word != "--"]
+    if command not in ("train", "sft") or not flags or "--help" in flags or "-h" in words:
+        return
+    known = list(dotted_keys(Recipe if command == "train" else SFTRecipe))
+    advice = {flag: f"Write {flag[2:]}=VALUE." if "." in flag else key_advice(flag[2:], known) for flag in flags}
+    lines = [f"  {flag}: {text or 'No key is like it.'}" for flag, text in advice.items()]
+    parser.error("settings are written section.key=value, not as flags.\n" + "\n".join(lines))
 
 
 def given_recipe(arguments: Namespace, load: Callable[[str | None, Sequence[str]], RecipeT]) -> RecipeT:

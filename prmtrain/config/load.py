@@ -2,56 +2,21 @@
 
 import json
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from prmtrain.config import yaml_text
 from prmtrain.config.recipe import Recipe, SFTRecipe
+from prmtrain.config.secrets import refuse_secrets
 from prmtrain.config.section import flatten, validate
-from prmtrain.errors import InputError, first_line, suggest
+from prmtrain.errors import InputError, brief, suggest
 from prmtrain.files import RECIPE_FILE, open_output, user_path
 
 SFT_FILE = "sft.yaml"
 SWEEP_FILE = "sweep.yaml"
 
 _OVERRIDE = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
-_SCALARS = {
-    "tag:yaml.org,2002:bool": r"true|True|TRUE|false|False|FALSE",
-    "tag:yaml.org,2002:null": r"null|Null|NULL|~|",
-    "tag:yaml.org,2002:int": r"[-+]?(0|[1-9][0-9_]*)",
-    "tag:yaml.org,2002:float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)",
-    "tag:yaml.org,2002:merge": r"<<",
-}
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses repeated keys. Unlike in YAML 1.1, `1e-5` is a number, while `no` and `007` are text."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-_Loader.yaml_implicit_resolvers = {None: [(tag, re.compile(f"(?:{text})$")) for tag, text in _SCALARS.items()]}
-
-
-class _Dumper(yaml.SafeDumper):
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        """Quote line breaks, so that templates are legible, and anything that could be read back as a number."""
-        quoted = "\n" in text or re.fullmatch(r"[-+.\deE]+", text)
-        return self.represent_scalar("tag:yaml.org,2002:str", text, '"' if quoted else None)
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def load_recipe(recipe: str | None, overrides: Sequence[str] = ()) -> Recipe:
@@ -67,6 +32,7 @@ def recipe_values(recipe: str | None, overrides: Sequence[str], file: str = RECI
     values = {} if recipe is None else read_yaml(find_recipe(recipe, file))
     for override in overrides:
         _apply(values, override)
+    refuse_secrets(values, recipe or "the settings")
     return values
 
 
@@ -86,7 +52,7 @@ def as_overrides(values: Mapping[str, Any]) -> list[str]:
 
 
 def _as_override(key: str, value: Any) -> str:
-    return f"{key}={json.dumps(value, ensure_ascii=False)}"
+    return f"{key}={value.spelling if isinstance(value, yaml_text.Spelt) else json.dumps(value, ensure_ascii=False)}"
 
 
 def bundled_folder(name: str) -> Path:
@@ -114,7 +80,8 @@ def find_recipe(recipe: str, file: str) -> Path:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    values = _parse(path.read_bytes(), str(path))
+    with path.open("rb") as stream:
+        values = yaml_text.parse(stream.read(yaml_text.MOST_BYTES + 1), str(path))
     if values is None:
         return {}
     if not isinstance(values, dict):
@@ -125,24 +92,17 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def write_yaml(path: Path, values: Mapping[str, Any], heading: str) -> None:
     with open_output(path) as stream:
         stream.write(heading)
-        yaml.dump(values, stream, _Dumper, sort_keys=False, allow_unicode=True)
-
-
-def _parse(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{origin} is not valid YAML: {first_line(error)}") from None
+        yaml_text.dump(values, stream)
 
 
 def _apply(values: dict[str, Any], override: str) -> None:
     match = _OVERRIDE.fullmatch(override)
     if match is None:
-        raise InputError(f"{override!r} is not an override; write section.key=value.")
+        refuse_secrets({"an argument": override}, "the settings")
+        raise InputError(f"{brief(override)} is not an override; write section.key=value, with no spaces.")
     *parents, name = match[1].split(".")
+    if len(parents) >= yaml_text.MOST_LEVELS:
+        raise InputError(f"the key {brief(match[1])} is nested more than {yaml_text.MOST_LEVELS} deep.")
     for depth, parent in enumerate(parents, 1):
         child = values.get(parent)
         if isinstance(child, list) and len(child) == 1:
@@ -153,10 +113,10 @@ def _apply(values: dict[str, Any], override: str) -> None:
             key = ".".join(parents[:depth])
             raise InputError(f"cannot set {match[1]}: {key} is not a mapping. Set {key} as a whole.")
         values[parent] = values = dict(child or {})  # a copy, since a YAML anchor may share it
-    values[name] = _override_value(match[2], override)
+    values[name] = _override_value(match[2], match[1])
 
 
-def _override_value(text: str, override: str) -> Any:
+def _override_value(text: str, key: str) -> Any:
     """Numbers, booleans, null, lists, mappings and quoted strings are YAML; anything else stays as typed."""
-    is_yaml = text.startswith(("[", "{", '"', "'")) or any(re.fullmatch(form, text) for form in _SCALARS.values())
-    return _parse(text, override) if is_yaml and text != "<<" else text
+    is_yaml = text.startswith(("[", "{", '"', "'")) or yaml_text.is_scalar(text)
+    return yaml_text.parse(text, f"the value of {key}") if is_yaml else text

@@ -7,10 +7,20 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from pydantic_core import ErrorDetails
 
+from prmtrain.config import foreign
+from prmtrain.config.yaml_text import Spelt
 from prmtrain.errors import InputError, brief
 
 _ABBREVIATIONS = {"rank": "r", "lr": "learning_rate", "epochs": "num_train_epochs", "batch_size": "packs_per_step"}
 _EXPECTED = {"model_type": "Input should be a mapping of keys", "string_type": "Input should be text; put it in quotes"}
+_NOT_TEXT = "this key is text, but its value reads as the number {}. Put it in quotes."
+# What is meant by a value that stands in place of a whole section.
+_MAIN_KEYS = {
+    "model": "model.name_or_path",
+    "lora": "lora.r",
+    "data": "data.train",
+    "packing": "packing.max_tokens (rows are always packed)",
+}
 
 
 class Section(BaseModel):
@@ -20,11 +30,18 @@ class Section(BaseModel):
     @classmethod
     def _no_lossy_conversion(cls, value: Any, convert: Callable[[Any], Any]) -> Any:
         converted = convert(value)
-        if isinstance(value, bool) and not isinstance(converted, bool):
-            raise ValueError(f"this key is not a switch, so it cannot be {str(value).lower()}.")
-        if isinstance(value, float) and isinstance(converted, str):
-            raise ValueError(f"this key is text, but its value reads as the number {value}. Put it in quotes.")
-        return converted
+        if isinstance(value, float) and isinstance(converted, str):  # it may have lost its spelling on the way here
+            raise ValueError(_NOT_TEXT.format(value))
+        return unchanged(value, converted)
+
+
+def unchanged(value: Any, converted: Any) -> Any:
+    """The converted value, unless it is no longer what the user wrote."""
+    if isinstance(value, bool) and not isinstance(converted, bool):
+        raise ValueError(f"this key is not a switch, so it cannot be {str(value).lower()}.")
+    if isinstance(value, Spelt) and isinstance(converted, str):
+        raise ValueError(_NOT_TEXT.format(value))
+    return converted
 
 
 SectionT = TypeVar("SectionT", bound=Section)
@@ -55,9 +72,19 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def unknown_key(key: str, known: Iterable[str]) -> str:
-    """Say that a key is unknown. Advise the same name in another section, else the nearest spelling."""
+    """Say that a key is unknown, and what to write instead."""
+    return f"unknown key {key!r}. {key_advice(key, known)}".rstrip()
+
+
+def key_advice(key: str, known: Iterable[str]) -> str:
+    """Our key for another tool's, else the same name in another section, else the nearest spelling."""
     section, _, name = key.rpartition(".")
+    name, known = name.lower().replace("-", "_"), list(known)
     name = _ABBREVIATIONS.get(name, name)
+    if "train.learning_rate" in known:  # a recipe, and not a sweep's or a model's settings
+        if advice := foreign.advice(name, known):
+            return advice
+        known += [f"train.{field}" for field in foreign.TRAINER_KEYS]
     everywhere: dict[str, str] = {}
     siblings: dict[str, str] = {}
     for other in known:
@@ -67,8 +94,8 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
             siblings[other_name] = other
     for keys, closeness in ((everywhere, 1.0), (siblings, 0.6), (everywhere, 0.7)):
         if nearest := get_close_matches(name, list(keys), n=1, cutoff=closeness):
-            return f"unknown key {key!r}. Did you mean {keys[nearest[0]]!r}?"
-    return f"unknown key {key!r}."
+            return f"Did you mean {keys[nearest[0]]!r}?"
+    return ""
 
 
 def _sections(annotation: Any) -> Iterator[type[Section]]:
@@ -81,7 +108,11 @@ def _sections(annotation: Any) -> Iterator[type[Section]]:
 def _explain(detail: ErrorDetails, model: type[Section]) -> str:
     key = ".".join(part for part in detail["loc"] if isinstance(part, str) and not part.startswith("<"))
     if detail["type"] == "extra_forbidden":
+        if "." in (last := str(detail["loc"][-1])):
+            return f"{last!r} is written as an override is. In a file, indent each key under its section."
         return unknown_key(key, dotted_keys(model))
+    if detail["type"] == "model_type" and key in _MAIN_KEYS:
+        return f"{key} is {brief(detail['input'])}, but it is a section of keys, such as {_MAIN_KEYS[key]}."
     if detail["type"] == "missing":
         return f"{key} is required."
     if detail["type"] == "value_error":

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Final, Literal, Self
+from typing import Annotated, Final, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
@@ -17,6 +17,7 @@ SPEC_FORMAT_VERSION: Final = 1
 Head = Literal["scalar", "classifier", "label_token"]
 Loss = Literal["cross_entropy", "squared_error", "full_vocabulary"]
 Side = Literal["positive", "negative"]
+_Text = Annotated[str, Field(min_length=0)]  # with any constraint, pydantic refuses what is not Unicode
 
 
 class Template(Section):
@@ -25,13 +26,13 @@ class Template(Section):
     Only `{problem}`, `{step}` and `{n}` are filled in; every other brace is text.
     """
 
-    prefix: str = "{problem}\n\n"
+    prefix: _Text = "{problem}\n\n"
     """Comes once, first; holds `{problem}`."""
-    step: str = "{step}"
+    step: _Text = "{step}"
     """Holds `{step}`, and may hold its number `{n}`, from 1."""
     marker: str = Field(default="\n\n", min_length=1)
     """Follows every step; the step's score is read here."""
-    separator: str = ""
+    separator: _Text = ""
     """Stands between a marker and the next step."""
     read_at: Literal["first", "last"] = "last"
     """Which of the marker's tokens is read."""
@@ -57,9 +58,9 @@ class Template(Section):
 class LabelTokens(Section):
     """What a `label_token` head says for each class. Only the first token of each word is read."""
 
-    wrong: str = "incorrect"
-    correct: str = "correct"
-    neutral: str = "neutral"
+    wrong: _Text = "incorrect"
+    correct: _Text = "correct"
+    neutral: _Text = "neutral"
 
 
 class PRMSpec(Section):

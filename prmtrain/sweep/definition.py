@@ -10,9 +10,10 @@ from pydantic import Field, PositiveInt
 
 from prmtrain.config.load import SWEEP_FILE, find_recipe, is_override, read_yaml, recipe_values, without_dashes
 from prmtrain.config.recipe import Recipe
+from prmtrain.config.secrets import refuse_secrets
 from prmtrain.config.section import Section, dotted_keys, unknown_key, validate
 from prmtrain.errors import InputError, brief, suggest
-from prmtrain.sweep.parameters import Parameter
+from prmtrain.sweep.parameters import MOST_GRID_VALUES, Parameter
 from prmtrain.types import EVAL_METRICS
 
 logger = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class EarlyTerminate(Section):
     type: Literal["hyperband"]
     min_iter: PositiveInt | None = None
     max_iter: PositiveInt | None = None
-    s: PositiveInt | None = None
+    s: PositiveInt | None = Field(default=None, le=100)
     eta: int = Field(default=3, ge=2)
     strict: bool = False
 
@@ -79,7 +80,12 @@ def load_sweep(name: str) -> Sweep:
     values = read_yaml(find_recipe(name, SWEEP_FILE))
     if not isinstance(values.get("parameters"), dict) or not values["parameters"]:
         raise InputError(f"{name}: `parameters` must map recipe keys to what they are drawn from.")
-    sweep = validate(Sweep, values | {"parameters": dict(_parameters(values["parameters"], "", name))}, name)
+    refuse_secrets(values, name)
+    parameters: dict[str, Parameter] = {}
+    for key, parameter in _parameters(values["parameters"], "", name):
+        if parameters.setdefault(key, parameter) is not parameter:
+            raise InputError(f"{name}: {key} is among the parameters twice, once inside a group.")
+    sweep = validate(Sweep, values | {"parameters": parameters}, name)
     if sweep.metric.key not in _METRICS:
         raise InputError(
             f"{name}: a run does not measure {sweep.metric.name!r}.{suggest(sweep.metric.key, _METRICS)} "
@@ -90,6 +96,8 @@ def load_sweep(name: str) -> Sweep:
     if sweep.early_terminate is not None and sweep.early_terminate.first_rung is None:
         raise InputError(f"{name}: early_terminate needs min_iter, or max_iter and s.")
     for key, parameter in sweep.parameters.items():
+        if sweep.method == "grid" and parameter.steps >= MOST_GRID_VALUES:
+            raise InputError(f"{name}: {key} has more than {MOST_GRID_VALUES:,} values. Use method: random or bayes.")
         if sweep.method == "grid" and parameter.grid() is None:
             raise InputError(f"{name}: a grid cannot cover {key}, which is {parameter.kind}. List its `values`.")
     return sweep
@@ -135,6 +143,7 @@ def _from_command(command: Sequence[str]) -> tuple[str | None, list[str]]:
         return None, []
     words = [word for word in command[command.index("train") + 1 :] if not word.startswith("${args")]
     words = [without_dashes(_ENVIRONMENT.sub(lambda name: os.environ.get(name[1], name[1]), word)) for word in words]
+    refuse_secrets({"command": words}, "the sweep")
     named, *rest = [word for word in words if not is_override(word)] or [""]
     if rest or named.startswith("-"):
         raise InputError(f"the sweep's command has {(rest or [named])[0]!r}, which is no recipe and no override.")

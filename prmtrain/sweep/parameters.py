@@ -28,7 +28,10 @@ Distribution = Literal[
     "log_normal",
     "q_log_normal",
 ]
+MOST_GRID_VALUES = 100_000
 _LARGEST_EXPONENT = 700
+_LARGEST_BOUND = 1e300
+_MOST_SIGMAS = 6  # `at` goes no further into a tail
 
 
 class Parameter(Section):
@@ -66,7 +69,11 @@ class Parameter(Section):
         weights = self.probabilities
         if weights is not None and (len(weights) != len(self.values or ()) or not math.isclose(sum(weights), 1)):
             raise ValueError("probabilities needs one number for each value, adding up to 1.")
+        if kind.endswith("log_normal") and self.mu + _MOST_SIGMAS * self.sigma > _LARGEST_EXPONENT:
+            raise ValueError(f"{kind} reads mu and sigma as those of the natural logarithm; these are too large.")
         if self.min is not None and self.max is not None:
+            if max(-self.min, self.max, self.q) > _LARGEST_BOUND:
+                raise ValueError("min, max or q is too large.")
             if self.min > self.max:
                 raise ValueError("min is above max.")
             if kind == "int_uniform" and (self.min % 1 or self.max % 1):
@@ -84,11 +91,16 @@ class Parameter(Section):
         """The values, if they have no order and are equally likely."""
         return [self.value] if self.kind == "constant" else None if self.probabilities else self.values
 
+    @property
+    def steps(self) -> float:
+        """From min to max, where the values are evenly spaced; else 0."""
+        return ((self.max or 0) - (self.min or 0)) / self.q if self.kind in ("int_uniform", "q_uniform") else 0
+
     def grid(self) -> list[Any] | None:
         if self.kind not in ("int_uniform", "q_uniform"):
             return self.choices or self.values
-        assert self.min is not None and self.max is not None
-        steps = range(math.floor((self.max - self.min) / self.q + 1e-9) + 1)
+        assert self.min is not None
+        steps = range(math.floor(self.steps + 1e-9) + 1)
         return [_tidy(self.min + step * self.q, whole=self.min % 1 == self.q % 1 == 0) for step in steps]
 
     def at(self, share: float) -> Any:

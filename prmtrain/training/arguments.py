@@ -1,11 +1,13 @@
 """The recipe's `train` section as `TrainingArguments`."""
 
 import dataclasses
+import json
 import logging
+import math
 import os
 import typing
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from transformers import TrainingArguments
@@ -13,7 +15,7 @@ from transformers.integrations.integration_utils import get_reporting_integratio
 
 from prmtrain import ranks
 from prmtrain.config.recipe import BaseTrainSection, Recipe
-from prmtrain.config.section import Section, dotted_keys, unknown_key
+from prmtrain.config.section import Section, dotted_keys, unchanged, unknown_key
 from prmtrain.errors import InputError, brief, first_line
 from prmtrain.files import user_path
 from prmtrain.model.hardware import prefers_bf16
@@ -40,6 +42,9 @@ _REFUSED = {
     "resume_from_checkpoint": "use train.resume=true",
     "hub_token": "the recipe is saved with the model; set HF_TOKEN in the environment",
 }
+_LEVEL = Literal["detail", "debug", "info", "warning", "error", "critical", "passive"]
+_ANNOTATIONS = {"fsdp": bool | str | None, "log_level": _LEVEL, "log_level_replica": _LEVEL}  # its own say just `str`
+_FILES = ("deepspeed", "fsdp_config", "accelerator_config")  # each a mapping, or the path of a JSON file
 
 
 @dataclasses.dataclass
@@ -147,13 +152,16 @@ def check_extra_keys(keys: Iterable[str], schema: type[Section] = Recipe) -> dic
     own = list(dotted_keys(schema))
     sizes = " and ".join(key for key in own if key.endswith(("_per_step", "_per_pass", "max_tokens")))
     refused = dict.fromkeys(_BATCHING, f"batches are set by {sizes}") | _REFUSED
-    fields = {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init}
-    for key in keys:
-        if key in refused:
-            raise InputError(f"train.{key} cannot be set: {refused[key]}.")
-        if key not in fields:
-            known = [*own, *(f"train.{name}" for name in fields if name not in refused)]
-            raise InputError(unknown_key(f"train.{key}", known))
+    fields: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init}
+    fields |= _ANNOTATIONS
+    known = [*own, *(f"train.{name}" for name in fields if name not in refused)]
+    faults = [
+        f"train.{key} cannot be set: {refused[key]}." if key in refused else unknown_key(f"train.{key}", known)
+        for key in keys
+        if key in refused or key not in fields
+    ]
+    if faults:
+        raise InputError("\n  ".join(faults))
     return fields
 
 
@@ -161,10 +169,22 @@ def _coerced(key: str, value: Any, annotation: Any) -> Any:
     """A dataclass checks no types, so `bf16: no` would switch bf16 on."""
     if key == "report_to" and value is None:
         return "none"
-    if isinstance(value, int) and not isinstance(value, bool) and float in (annotation, *typing.get_args(annotation)):
-        return value
+    if key in _FILES and isinstance(value, str) and value.startswith("~"):
+        return str(user_path(value))
+    plain = json.loads(json.dumps(value))  # numbers without their spelling
+    if type(plain) is int and float in (annotation, *typing.get_args(annotation)):
+        return plain
     try:
         config = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
-        return TypeAdapter(annotation, config=config).validate_python(value)
+        converted = unchanged(value, TypeAdapter(annotation, config=config).validate_python(plain))
     except ValidationError as error:
         raise InputError(f"train.{key} is {brief(value)}. {error.errors()[0]['msg']}.") from None
+    except ValueError as error:
+        raise InputError(f"train.{key}: {error}") from None
+    if (
+        isinstance(converted, float)
+        and not math.isfinite(converted)
+        and (key, converted) != ("max_grad_norm", math.inf)
+    ):
+        raise InputError(f"train.{key} is {brief(value)}, which is not a finite number.")
+    return converted
