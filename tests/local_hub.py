@@ -17,10 +17,10 @@ _API = re.compile(r"/api/\w+/(?P<repo>[^/]+/[^/]+)(?:/(?P<call>[^/]+)/[^/]+/?(?P
 
 
 @contextmanager
-def serve(repositories):
-    """Serve `{"owner/name": folder}` and yield the address."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(_Handler, repositories)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+def serve(repositories, gated=()):
+    """Serve `{"owner/name": folder}` and yield the address. The files of the `gated` names are refused."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(_Handler, repositories, gated)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
@@ -34,8 +34,8 @@ def environment(address, home):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    def __init__(self, repositories, *arguments):
-        self.repositories = repositories
+    def __init__(self, repositories, gated, *arguments):
+        self.repositories, self.gated = repositories, gated
         super().__init__(*arguments)
 
     def do_GET(self):
@@ -43,6 +43,10 @@ class _Handler(BaseHTTPRequestHandler):
         match = _FILE.fullmatch(unquote(url.path)) or _API.fullmatch(unquote(url.path))
         if match is None or match["repo"] not in self.repositories:
             return self.reply(b"", error="RepoNotFound")
+        if match.re is _FILE and match["repo"] in self.gated:
+            return self.reply(b"", error="GatedRepo", status=401)
+        if "/no-such-revision" in url.path:
+            return self.reply(b"", error="RevisionNotFound")
         root = self.repositories[match["repo"]]
         target = root / (match["path"] or "")
         if match.re is _FILE:
@@ -80,8 +84,8 @@ class _Handler(BaseHTTPRequestHandler):
         url = f"http://{self.headers['Host']}/{match['repo']}/commit/{COMMIT}"
         return self.reply(json.dumps({"commitUrl": url, "commitOid": COMMIT}).encode())
 
-    def reply(self, body, error=None):
-        self.send_response(404 if error else 200)
+    def reply(self, body, error=None, status=404):
+        self.send_response(status if error else 200)
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("Content-Length", str(len(body)))
         self.send_header(*("X-Error-Code", error) if error else ("ETag", hashlib.sha1(body).hexdigest()))

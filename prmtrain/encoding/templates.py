@@ -11,8 +11,6 @@ from collections.abc import Callable
 from os.path import commonprefix
 from typing import TYPE_CHECKING
 
-from jinja2 import TemplateError
-
 from prmtrain.config.recipe import TemplateName
 from prmtrain.config.spec import Template
 from prmtrain.errors import InputError, first_line
@@ -31,6 +29,7 @@ OUR_INSTRUCTION = (
     'You will get a solution one step at a time. Answer each step with one word: "{correct}" if it holds, '
     '"{wrong}" if it does not.'
 )
+FOVER_INSTRUCTION = OUR_INSTRUCTION.format(correct="correct", wrong="incorrect")  # in the rows that `convert` writes
 _CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -62,13 +61,12 @@ def _from_chat_template(tokenizer: PreTrainedTokenizerBase, build: Callable[[], 
     if not tokenizer.chat_template:
         logger.info("The tokenizer has no chat template, so the template uses ChatML turns.")
     try:
-        template = build()
-    except (TemplateError, ValueError) as error:
+        template, strips = build(), " {step} " not in _chat(tokenizer, [("user", " {step} ")])
+    except ValueError as error:
         raise InputError(
             f"the template cannot be built from this tokenizer's chat template ({first_line(error)}). "
             "Write the template out under prm.template."
         ) from error
-    strips = " {step} " not in _chat(tokenizer, [("user", " {step} ")])
     return template.model_copy(update={"add_bos": not tokenizer.chat_template, "strip": strips})
 
 
@@ -84,7 +82,7 @@ def _qwen(tokenizer: PreTrainedTokenizerBase) -> Template:
     solution = ("assistant", "{step}")
     try:
         text = _chat(tokenizer, [("system", _QWEN_SYSTEM), ("user", "{problem}"), solution])
-    except TemplateError:  # the model has no system role
+    except InputError:  # the model has no system role
         text = _chat(tokenizer, [("user", _QWEN_SYSTEM + "\n\n{problem}"), solution])
     return Template(prefix=text[: text.index("{step}")], marker=_QWEN_MARKER)
 
@@ -99,12 +97,17 @@ def _dialogue(tokenizer: PreTrainedTokenizerBase, opening: str, correct: str) ->
     return Template(prefix=prefix, marker=marker, separator=between[len(marker) :])
 
 
+def chat_text(
+    tokenizer: PreTrainedTokenizerBase, turns: list[tuple[str, str]], *, prompt: bool = False, own: str | None = None
+) -> str:
+    """Roles and their texts in the chat template, or in `own`. transformers renders it in Jinja's sandbox."""
+    messages = [{"role": role, "content": content} for role, content in turns]
+    try:
+        text = tokenizer.apply_chat_template(messages, chat_template=own, add_generation_prompt=prompt, tokenize=False)
+    except Exception as error:  # a template can raise whatever its expressions do
+        raise InputError(f"the tokenizer's chat template fails: {first_line(error)}") from error
+    return str(text)
+
+
 def _chat(tokenizer: PreTrainedTokenizerBase, turns: list[tuple[str, str]], *, prompt: bool = False) -> str:
-    text = tokenizer.apply_chat_template(
-        [{"role": role, "content": content} for role, content in turns],
-        chat_template=None if tokenizer.chat_template else _CHATML,
-        add_generation_prompt=prompt,
-        tokenize=False,
-    )
-    assert isinstance(text, str)
-    return text
+    return chat_text(tokenizer, turns, prompt=prompt, own=None if tokenizer.chat_template else _CHATML)

@@ -137,7 +137,8 @@ def _scores(source: ScoringSource) -> Any:
 @torch.no_grad()
 def _as_babelscape(folder: Path, source: ScoringSource) -> Any:
     """The scores as Babelscape's interface reads them: from the joined text, at the first token of each marker."""
-    model = AutoModel.from_pretrained(folder, trust_remote_code=True, dtype=torch.float32)  # the code is our own
+    options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": None, "use_kernels": False}
+    model = AutoModel.from_pretrained(folder, trust_remote_code=True, **options)  # the code is our own
     scores = []
     for trace in _PROBES:
         steps = "\n".join(f"Step {number}: {step}\nки" for number, step in enumerate(trace.steps, 1))

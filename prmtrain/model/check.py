@@ -81,10 +81,7 @@ def _fastest(
 ) -> tuple[MarkerForward, str | None]:
     """The first kernel that passes; or the last, with its fault."""
     obstacle = _kernel_obstacle(model, layout)
-    kernels: list[Kernel] = ["flash", "tiles"] if device.type == "cuda" else ["tiles"]
-    for kernel in [asked] if asked != "auto" else [] if obstacle else kernels:
-        if kernel == "dense":
-            break
+    for kernel in _kernels_before_dense(asked, obstacle, device):
         fault = obstacle or (flash_fault(model.config, device) if kernel == "flash" else None)
         if fault is None:
             forward = MarkerForward(model, layout, kernel)
@@ -95,6 +92,17 @@ def _fastest(
         logger.info("Not using the %s kernel: %s.", kernel, fault)
     forward = MarkerForward(model, layout)
     return forward, layout_fault(model, forward, wrapped, device, half=half)
+
+
+def _kernels_before_dense(asked: Kernel | Literal["auto"], obstacle: str | None, device: torch.device) -> list[Kernel]:
+    """Fastest first. One that the user named is tried in spite of an obstacle, which then becomes an error."""
+    if asked == "dense":
+        return []
+    if asked != "auto":
+        return [asked]
+    if obstacle is not None:
+        return []
+    return ["flash", "tiles"] if device.type == "cuda" else ["tiles"]
 
 
 def _kernel_obstacle(model: PreTrainedModel, layout: Layout) -> str | None:

@@ -7,14 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any, cast
 
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
-from safetensors import SafetensorError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from torch import nn
 from transformers import (
     AutoConfig,
@@ -28,9 +26,9 @@ from transformers import (
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from prmtrain.config.spec import SPEC_FILE, PRMSpec
-from prmtrain.errors import InputError, brief, first_line
-from prmtrain.files import LFS_POINTER, user_path, weights_digest
-from prmtrain.model import demo, lora
+from prmtrain.errors import InputError, brief
+from prmtrain.files import user_path, weights_digest
+from prmtrain.model import demo, faults, lora
 
 logger = logging.getLogger(__name__)
 
@@ -46,10 +44,13 @@ class ModelSource:
         self._folder = user_path(name)
         self._location = str(self._folder) if self._folder.is_dir() else name
         self._revision = revision
+        self._unreached: LocalEntryNotFoundError | None = None  # of the last file that the Hub was not there to find
         self._options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
         if self._folder.is_dir():
             if not any((self._folder / file).is_file() for file in ("config.json", lora.CONFIG_FILE)):
                 raise InputError(f"{name} holds no model: it has no config.json.")
+        elif "://" in name:  # it is not repeated, since it may hold a secret
+            raise InputError("a model is a folder or a Hub id such as owner/name, not an address.")
         elif name != demo.NAME and (not _HUB_ID.fullmatch(name) or self._folder.exists()):
             raise InputError(f"{name} is neither a model folder nor a Hub id.")
 
@@ -124,24 +125,34 @@ class ModelSource:
         """
         options: dict[str, Any] = {"dtype": dtype, "attn_implementation": attn_implementation}
         if spec is not None and spec.base_in_4bit:
-            with self._loading("model"), torch.device("meta"):
-                remote = self._options["trust_remote_code"]
-                outline = _auto_class(spec).from_config(copy.deepcopy(self.config), trust_remote_code=remote)
-            options |= lora.four_bit_options(outline, dtype, device or torch.device("cpu"))
+            options |= lora.four_bit_options(self.outline(spec), dtype, device or torch.device("cpu"))
         if self._base is None:
             return self._whole_model(spec, dropout, seed, options)
         if (weights := self._file(lora.WEIGHTS_FILE)) is None:
-            raise InputError(f"{self.name} has no {lora.WEIGHTS_FILE}.")
+            with self._loading("adapter"):
+                raise self._missing(f"it has no {lora.WEIGHTS_FILE}.")
         base = self._base._whole_model(spec, dropout, seed, options, quiet=True)
         if dequantise and spec is not None and spec.base_in_4bit:  # merged into 4 bits, the adapter would be rounded
             base = base.dequantize(dtype)
         with self._loading("adapter"):
             return lora.load_adapter(base, weights.parent, trainable=trainable)
 
+    def outline(self, spec: PRMSpec | None) -> PreTrainedModel:
+        """The model's shapes, with no weights and no adapter."""
+        with self._loading("model"), torch.device("meta"):
+            config, remote = _config_for(self.config, spec, dropout=False), self._options["trust_remote_code"]
+            # The configuration may name a kernel on the Hub.
+            model = _auto_class(spec).from_config(config, attn_implementation=None, trust_remote_code=remote)
+        return cast(PreTrainedModel, model)
+
     def _whole_model(
         self, spec: PRMSpec | None, dropout: bool, seed: int, options: dict[str, Any], *, quiet: bool = False
     ) -> PreTrainedModel:
         config, auto = _config_for(self.config, spec, dropout), _auto_class(spec)
+        if "/" in (kernel := options["attn_implementation"] or "") and not self._options["trust_remote_code"]:
+            raise InputError(
+                f"model.attn_implementation={kernel} is code from the Hub. To run it, set model.trust_remote_code=true."
+            )
         with self._loading("weights"), _without_load_report():
             if self.name == demo.NAME:
                 unset_hf_deepspeed_config()  # drawn in shards, the weights would depend on the number of ranks
@@ -152,6 +163,7 @@ class ModelSource:
                 config=config,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # reported below, in our own words
+                use_kernels=False,  # else layers are swapped for code from the Hub, after our start-up check
                 **options,
                 **self._options,
             )
@@ -199,8 +211,13 @@ class ModelSource:
         with self._loading("model"):
             try:
                 return Path(hf_hub_download(self.name, name, revision=self._revision))
-            except EntryNotFoundError:
+            except EntryNotFoundError as error:  # offline, a file that is not in the cache is taken not to exist
+                self._unreached = error if isinstance(error, LocalEntryNotFoundError) else None
                 return None
+
+    def _missing(self, what: str) -> Exception:
+        """To raise, within `_loading`, for a file that `_file` has just failed to find."""
+        return self._unreached or OSError(what)
 
     @contextmanager
     def _loading(self, part: str) -> Iterator[None]:
@@ -208,12 +225,8 @@ class ModelSource:
             yield
         except InputError:
             raise
-        except (OSError, ValueError, ImportError, SafetensorError, UnpicklingError) as error:
-            for file in self._folder.glob("*") if self._folder.is_dir() else ():
-                if file.is_file() and file.stat().st_size < 1024 and file.read_bytes().startswith(LFS_POINTER):
-                    raise InputError(f"{file} is a Git LFS pointer. Fetch the model with `git lfs pull`.") from error
-            where = "" if self._folder.is_dir() else " from the Hub (no local folder has that name)"
-            raise InputError(f"cannot load the {part} of {self.name}{where}: {first_line(error)}") from error
+        except Exception as error:  # a damaged file raises anything, in tokenizers even a bare Exception
+            raise InputError(faults.explain(error, part, self.name, self._folder, self._revision)) from error
 
 
 def _auto_class(spec: PRMSpec | None) -> Any:

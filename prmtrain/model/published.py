@@ -178,7 +178,7 @@ class ScoringSource(ModelSource):
     @cached_property
     def _tensors(self) -> StoredTensors:
         with self._loading("weights"):
-            return StoredTensors(self._file)
+            return StoredTensors(self._file, self._missing)
 
     @cached_property
     def _backbone_prefix(self) -> str:

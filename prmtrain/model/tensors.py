@@ -12,8 +12,8 @@ from torch import Tensor
 class StoredTensors:
     """`find` gives the path of one of the checkpoint's files, or None. Only the files that are needed are asked for."""
 
-    def __init__(self, find: Callable[[str], Path | None]) -> None:
-        self._find = find
+    def __init__(self, find: Callable[[str], Path | None], missing: Callable[[str], Exception]) -> None:
+        self._find, self._missing = find, missing
         self.files: dict[str, str] = {}
         for name in ("model.safetensors", "pytorch_model.bin"):
             if (index := find(f"{name}.index.json")) is not None:
@@ -22,11 +22,11 @@ class StoredTensors:
                 self.files = dict.fromkeys(_names(path), name)
             if self.files:
                 return
-        raise OSError("it has no model.safetensors or pytorch_model.bin")
+        raise missing("it has no model.safetensors or pytorch_model.bin")
 
     def __getitem__(self, name: str) -> Tensor:
         if (path := self._find(self.files[name])) is None:
-            raise OSError(f"{self.files[name]} is missing")
+            raise self._missing(f"{self.files[name]} is missing")
         if path.suffix == ".bin":
             return _unpickled(path)[name]
         with safe_open(path, "pt") as file:

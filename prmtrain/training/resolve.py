@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 def model_source(model: BaseModelSection) -> ModelSource:
     if model.name_or_path is None:
         raise InputError("model.name_or_path is required: a model folder or a Hub id.")
+    if model.trust_remote_code:  # it may stand in a recipe that someone else wrote
+        logger.warning("model.trust_remote_code is on, so code that comes with %s may run.", model.name_or_path)
     return ModelSource(model.name_or_path, revision=model.revision, trust_remote_code=model.trust_remote_code)
 
 

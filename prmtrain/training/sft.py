@@ -19,6 +19,7 @@ from prmtrain.data.read import describe_counts
 from prmtrain.data.solutions import read_solutions
 from prmtrain.data.split import hold_out, problem_key, problems_of
 from prmtrain.encoding.pieces import PieceTokenizer
+from prmtrain.encoding.templates import chat_text
 from prmtrain.errors import InputError
 from prmtrain.model.architecture import available_heads
 from prmtrain.training import backend, fingerprint, run_folder
@@ -155,9 +156,8 @@ def _example(trace: Trace, tokenizer: PreTrainedTokenizerBase, start: list[int],
     solution = "\n\n".join(trace.steps)
     prompt, answer = f"{trace.problem}\n\n", f"{solution}{tokenizer.eos_token}"
     if chat:
-        turns = [{"role": "user", "content": trace.problem}, {"role": "assistant", "content": solution}]
-        prompt = str(tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True, tokenize=False))
-        whole = str(tokenizer.apply_chat_template(turns, tokenize=False))
+        turns = [("user", trace.problem), ("assistant", solution)]
+        prompt, whole = chat_text(tokenizer, turns[:1], prompt=True), chat_text(tokenizer, turns)
         answer = whole.removeprefix(prompt) if whole.startswith(prompt) else answer
     ids = tokenizer([prompt, answer], add_special_tokens=False)["input_ids"]
     return _Example(f"{trace.id} ({trace.origin})", start + ids[0], ids[1])
