@@ -1,11 +1,6 @@
 """Scoring through a vLLM server. We send token ids and pick out the markers ourselves, so it tokenises nothing."""
 
-import json
-import os
-import urllib.error
-import urllib.request
 from collections.abc import Sequence
-from http.client import HTTPException
 from typing import Any
 
 import numpy as np
@@ -14,7 +9,8 @@ from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
 from prmtrain.config.spec import PRMSpec
-from prmtrain.errors import InputError, brief, first_line
+from prmtrain.endpoint import Endpoint, NoReply, Refusal
+from prmtrain.errors import InputError
 from prmtrain.model.heads import class_probabilities
 from prmtrain.types import EncodedTrace
 
@@ -24,12 +20,16 @@ _SECONDS = 600
 
 class Server:
     def __init__(self, address: str, spec: PRMSpec) -> None:
-        if not address.startswith(("http://", "https://")):
-            raise InputError(f"the server is {brief(address)}; give its address, such as http://localhost:8000.")
+        if not address.startswith(("http://", "https://")) or {"@", "?"} & set(address):  # it may hold a secret
+            raise InputError(
+                "the server's address must be like http://localhost:8000, with no password or query. "
+                "Put a key in VLLM_API_KEY."
+            )
         if spec.head == "label_token":
             raise InputError("vLLM serves token classifiers, not label-token heads. Convert it with `prmtrain export`.")
         self._url = address.rstrip("/").removesuffix("/v1") + "/pooling"
         self._spec = spec
+        self._endpoint = Endpoint(["VLLM_API_KEY"], _SECONDS)
 
     def probabilities(self, rows: Sequence[EncodedTrace], progress: bool) -> dict[int, NDArray[np.float64]]:
         """By trace: [steps, classes]."""
@@ -52,7 +52,8 @@ class Server:
             by_index = {item["index"]: np.array(item["data"], dtype=np.float64) for item in reply["data"]}
             tables = [by_index[index] for index in range(len(rows))]
         except (KeyError, TypeError, ValueError):
-            raise ConnectionError(f"{self._url} did not answer with one table for each trace: {brief(reply)}") from None
+            said = self._endpoint.quote(reply)
+            raise ConnectionError(f"{self._url} did not answer with one table for each trace: {said}") from None
         for table, own in zip(tables, ids, strict=True):
             if table.shape != (len(own), width) and (width, table.shape) != (1, (len(own),)):
                 raise ConnectionError(
@@ -66,19 +67,10 @@ class Server:
         return tables
 
     def _post(self, body: dict[str, Any]) -> Any:
-        key = os.environ.get("VLLM_API_KEY", "").strip()
-        if not (key.isascii() and key.isprintable()):  # the client's own complaint would quote it
-            raise InputError("VLLM_API_KEY holds characters that a header cannot.")
         try:
-            request = urllib.request.Request(self._url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-            if key:
-                request.add_unredirected_header("Authorization", f"Bearer {key}")
-            with urllib.request.urlopen(request, timeout=_SECONDS) as response:
-                return json.load(response)
-        except urllib.error.HTTPError as error:
-            with error:
-                raise ConnectionError(
-                    f"{self._url} answered {error.code}: {error.read(300).decode(errors='replace')}"
-                ) from None
-        except (OSError, HTTPException, ValueError) as error:
-            raise ConnectionError(f"no scores from {self._url}: {first_line(error)}") from error
+            return self._endpoint.exchange(self._url, body)
+        except Refusal as refusal:
+            advice = self._endpoint.advice(refusal)
+            raise ConnectionError(f"{self._url} answered {refusal.status}: {refusal.said}{advice}") from None
+        except NoReply as error:
+            raise ConnectionError(f"no scores from {self._url}: {error}") from None

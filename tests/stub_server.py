@@ -5,6 +5,8 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from prmtrain.policy.server import PROBE
+
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
@@ -12,6 +14,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if body.get("messages", [{}])[0].get("content") == PROBE:
+            self.send(200, {"usage": {"prompt_tokens": server.count(body)}})
+            return
         with server.lock:
             server.requests.append(body | {"path": self.path, "key": self.headers["Authorization"]})
             fault = next(server.faults, None)
@@ -48,10 +53,14 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def serve(reply, faults=(), models=("stub",)):
-    """`reply(prompt, seed)` gives a text, or a text and its finish reason. Each fault answers one request."""
+def serve(reply, faults=(), models=("stub",), count=lambda body: 0):
+    """`reply(prompt, seed)` gives a text, or a text and its finish reason. Each fault answers one request.
+
+    The probes of whether a reply is continued are answered apart, with `count(body)` as their number of tokens.
+    """
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.reply, server.faults, server.models = reply, iter(faults), models
+        server.count = count
         server.requests, server.lock, server.busy, server.most_busy = [], threading.Lock(), 0, 0
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

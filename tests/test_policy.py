@@ -207,6 +207,40 @@ def test_how_a_completion_ended(replies, text, finish):
     assert (completion.text, completion.finish) == (text, finish)
 
 
+def counted(closes, markup=5):
+    """The prompt tokens of a server that `closes(body)` the reply's turn and opens another, or goes on with it."""
+    return lambda body: 10 if len(body["messages"]) == 1 else 11 + (markup if closes(body) else 0)
+
+
+@pytest.mark.parametrize(
+    ("count", "route"),
+    [
+        (counted(lambda body: "continue_final_message" not in body), "chat/completions"),
+        (counted(lambda body: False), "chat/completions"),  # it continues by default
+        (lambda body: 9 * len(body["messages"]) - ("continue_final_message" in body), "chat/completions"),  # thinking
+        (lambda body: None, "chat/completions"),
+        (counted(lambda body: True), "completions"),
+    ],
+)
+def test_a_server_that_ignores_continue_final_message_gets_the_markup(tmp_path, count, route):
+    tokenizer = demo_tokenizer()
+    tokenizer.chat_template = "<{{ messages[0].content }}>"
+    folder = tiny.save_base_model(tmp_path, "llama", tokenizer, intermediate_size=8)
+    with stub_server.serve(lambda *_: "ok", models=[str(folder)], count=count) as server:
+        remote(server).sample([Prompt("P", "So")])
+    (request,) = server.requests
+    assert (request["path"], request.get("prompt", "<P>So")) == (f"/v1/{route}", "<P>So")
+
+
+def test_openais_newer_name_for_max_tokens_and_its_limit_on_stops():
+    refusal = answer(400, b"'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead.")
+    with stub_server.serve(lambda *_: "one e two", [refusal]) as server:
+        ((completion,),) = remote(server, max_tokens=7).sample([Prompt("P", stop=("a", "b", "c", "d", " e"))])
+    sent = server.requests[-1]
+    assert (sent["max_completion_tokens"], "max_tokens" in sent, len(sent["stop"])) == (7, False, 4)
+    assert completion.text == "one"
+
+
 def test_a_stand_in_for_a_key_hides_no_refusal(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "x")
     faults = [answer(400, b"maximum context length"), answer(401, b"Wrong key x")]

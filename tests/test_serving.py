@@ -75,6 +75,16 @@ def test_a_failed_request_is_an_error(cli, serve, trained, rows_file, tmp_path, 
     assert message in result.err
 
 
+def test_no_message_shows_a_secret(serve, trained, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "do-not-show")
+    address = serve(trained(), lambda _: (401, "wrong key do-not-show"))
+    with pytest.raises(ConnectionError, match=r"wrong key \[key\] Set VLLM_API_KEY"):
+        PRM.from_pretrained(trained(), server=address).score(*runs.SOLUTION)
+    with pytest.raises(InputError, match="no password") as raised:
+        PRM.from_pretrained(trained(), server=address.replace("//", "//me:do-not-show@"))
+    assert "do-not-show" not in str(raised.value)
+
+
 def test_eval_through_a_server(evaluate, serve, trained):
     served = evaluate(tiny.branching_rows(), "--model", trained(), "--server", serve(trained()) + "/v1/")
     assert served.json["y_pred_step_level"] == pytest.approx(

@@ -4,10 +4,10 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, get_args
 
+from prmtrain.commands.texts import given_text
 from prmtrain.config.recipe import ModelFormat, Recipe
-from prmtrain.data.formats.stepwise import fover_instruction
+from prmtrain.data.formats.conversations import fover_instruction
 from prmtrain.data.sources import Listing
-from prmtrain.files import user_path
 
 if TYPE_CHECKING:
     from prmtrain.model.published import ScoringSource
@@ -30,11 +30,12 @@ def model_sources(
     names: Sequence[str], arguments: Namespace, settings: Recipe, inputs: Sequence[Listing] = ()
 ) -> list["ScoringSource"]:
     """An instruction goes to the models that take one, and is a mistake if none does."""
+    from prmtrain.encoding.templates import FOVER_INSTRUCTION
     from prmtrain.model.published import ScoringSource
 
     text = arguments.instruction
     if text is not None and text.startswith("@"):
-        text = user_path(text[1:]).read_text(encoding="utf-8", errors="replace").removesuffix("\n")
+        text = given_text(text).removesuffix("\n")
     options = settings.model.model_dump(include={"revision", "trust_remote_code"})
     sources = [ScoringSource(name, format=arguments.model_format, **options) for name in names]
     for source in [source for source in sources if source.takes_instruction] or sources:
@@ -42,7 +43,7 @@ def model_sources(
         if source.format == "fover" and text is None:
             files = (table for listing in inputs for table in listing.tables if table.file and table.file.is_file())
             found = (fover_instruction(next(table.rows(), None)) for table in files)
-            source.instruction = next(filter(None, found), None)
+            source.instruction = next((each for each in found if each and each != FOVER_INSTRUCTION), None)
     for source in sources:
         _ = source.scoring_spec  # so that a fault shows before any scoring
     return sources

@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 
 from prmtrain.commands.numbers import above_zero, at_least, number
+from prmtrain.commands.texts import given_text
 from prmtrain.errors import InputError
-from prmtrain.files import user_path
 from prmtrain.policy import PolicySettings
 
 _SERVER_ONLY = ("policy_model", "request_timeout", "retries")
@@ -59,11 +59,8 @@ def policy_settings(arguments: Namespace, sharing: int = 1) -> PolicySettings | 
     given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
     given.setdefault("max_tokens", arguments.usual_max_tokens)
     given["concurrency"] = given.get("concurrency", PolicySettings.concurrency) // sharing
-    if given.get("prompt", "").startswith("@"):
-        try:
-            given["prompt"] = user_path(arguments.prompt[1:]).read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError:
-            raise InputError(f"{arguments.prompt[1:]} is not UTF-8 text.") from None
+    if "prompt" in given:
+        given["prompt"] = given_text(given["prompt"])
     if is_server(arguments):
         return PolicySettings(arguments.policy_model, arguments.policy, **given).pinned()
     return PolicySettings(arguments.policy, **given).pinned()

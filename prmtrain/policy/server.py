@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from prmtrain.encoding.templates import chat_text
 from prmtrain.errors import InputError, brief
 from prmtrain.policy.client import BadReply, BadRequest, Client
 from prmtrain.policy.contract import Completion, PolicyError, Prompt
@@ -16,6 +17,9 @@ from prmtrain.policy.settings import PLACE, PolicySettings
 # model's own files ask for sampling. These fields are not standard, so each is dropped if a server refuses it.
 _PLAIN_SAMPLING = {"top_k": -1, "min_p": 0, "generation_config": '{"do_sample": true, "top_k": 0}'}
 _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+PROBE = "Say 1."
+_MOST_TOKENS_OF_1 = 2  # some tokenizers put a space before it
+_MOST_STOPS = 4  # in OpenAI's protocol; we cut the text at any others ourselves
 _FINISHED = ("stop", "length", "eos", "eos_token", "stop_sequence")
 
 
@@ -46,10 +50,13 @@ class ServerPolicy:
         self._settings = settings.pinned()
         self._client = _client(settings)
         self._refused: set[str] = set()  # fields that the server does not know
+        self._continues: bool | None = None
         self._markup: str | None = None
         self._lock = threading.Lock()
 
     def sample(self, prompts: Sequence[Prompt]) -> list[list[Completion]]:
+        if self._continues is None and self._settings.chat is not False and any(each.prefix for each in prompts):
+            self._continues = self._seems_to_continue()
         given_up = threading.Event()
         with ThreadPoolExecutor(self._settings.concurrency) as pool:
             futures = [pool.submit(self._complete, each, seed, given_up) for each in prompts for seed in each.seeds()]
@@ -72,22 +79,33 @@ class ServerPolicy:
 
     def _request(self, prompt: Prompt, seed: int, given_up: threading.Event, **changes: Any) -> Completion:
         while True:
-            body = self._sampling(prompt, seed) | self._text(prompt) | changes
+            body = self._spelt(self._sampling(prompt, seed) | self._text(prompt) | changes)
             path = "chat/completions" if "messages" in body else "completions"
             try:
                 return self._client.ask(path, body, lambda reply: self._completion(reply, prompt), given_up)
             except BadRequest as error:
-                refused = {name for name in (*_PLAIN_SAMPLING, *_CONTINUE) if name in body and name in str(error)}
-                if not refused:
+                if not self._learn(error, body):
                     advice = " If the model has no chat template, use --no-chat." if "messages" in body else ""
                     raise PolicyError(f"{error}{advice}") from None
-                self._refused |= refused
+
+    def _learn(self, error: BadRequest, body: dict[str, Any]) -> bool:
+        """Note the fields that the refusal names, and say whether there are any that we can do without."""
+        refused = {name for name in (*_PLAIN_SAMPLING, *_CONTINUE) if name in body and name in str(error)}
+        if "messages" in body and "max_tokens" in body and "max_completion_tokens" in str(error):
+            refused.add("max_tokens")
+        self._refused |= refused
+        return bool(refused)
+
+    def _spelt(self, body: dict[str, Any]) -> dict[str, Any]:
+        """OpenAI has renamed `max_tokens` for chats, but some other servers ignore the new name."""
+        renamed = {"max_tokens": "max_completion_tokens"} if "max_tokens" in self._refused else {}
+        return {renamed.get(name, name): value for name, value in body.items()} if "messages" in body else body
 
     def _sampling(self, prompt: Prompt, seed: int) -> dict[str, Any]:
         body = {name: getattr(self._settings, name) for name in ("model", "temperature", "top_p", "max_tokens")}
         if self._settings.temperature:
             body |= {name: value for name, value in _PLAIN_SAMPLING.items() if name not in self._refused}
-        return body | {"seed": seed, "stream": False} | ({"stop": list(prompt.stop)} if prompt.stop else {})
+        return body | {"seed": seed, "stream": False} | ({"stop": prompt.stop[:_MOST_STOPS]} if prompt.stop else {})
 
     def _text(self, prompt: Prompt) -> dict[str, Any]:
         if self._settings.chat is False:
@@ -96,12 +114,38 @@ class ServerPolicy:
         turns = [{"role": "user", "content": question}]
         if not prompt.prefix:
             return {"messages": turns}
-        if self._refused.isdisjoint(_CONTINUE):
+        if self._continues and self._refused.isdisjoint(_CONTINUE):
             return {"messages": [*turns, {"role": "assistant", "content": prompt.prefix}], **_CONTINUE}
         # Such a server would close the turn and answer afresh, so that every step got the same label.
         with self._lock:
             self._markup = self._markup or _chat_markup(str(self._settings.model), self._client.address)
         return {"prompt": self._markup.replace(PLACE, question) + prompt.prefix}
+
+    def _seems_to_continue(self) -> bool:
+        """A server may ignore `continue_final_message`. The tokens that it counts in a prompt then give it away.
+
+        Its prompt is the same with and without the field, and has markup after the reply. Without counts we trust it.
+        """
+        asked = [{"role": "user", "content": PROBE}]
+        begun = [*asked, {"role": "assistant", "content": "1"}]
+        continued, alone = self._prompt_tokens(begun, **_CONTINUE), self._prompt_tokens(asked)
+        if continued is None or alone is None or continued - alone <= _MOST_TOKENS_OF_1:
+            return True
+        return continued != self._prompt_tokens(begun)
+
+    def _prompt_tokens(self, messages: list[dict[str, str]], **fields: Any) -> int | None:
+        def read(reply: Any) -> int | None:
+            try:  # llama.cpp always continues, and may add an empty thinking block that would pass for such markup
+                return None if "timings" in reply else int(reply["usage"]["prompt_tokens"]) or None
+            except (KeyError, TypeError, ValueError):
+                return None
+
+        body = self._spelt({"model": self._settings.model, "messages": messages, "max_tokens": 1, **fields})
+        try:
+            return self._client.ask("chat/completions", body, read)
+        except BadRequest as error:
+            renamed = self._learn(error, body) and self._refused.isdisjoint(_CONTINUE)
+            return self._prompt_tokens(messages, **fields) if renamed else None
 
     def _completion(self, reply: Any, prompt: Prompt) -> Completion:
         try:
@@ -132,8 +176,7 @@ def _chat_markup(model: str, address: str) -> str:
 
     try:
         tokenizer = ModelSource(model).tokenizer
-        turns = [{"role": "user", "content": PLACE}]
-        markup = str(tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+        markup = chat_text(tokenizer, [("user", PLACE)], prompt=True)
     except ValueError:
         raise PolicyError(
             f"{address} cannot continue a reply in a chat, and no chat template of {model} is to be had here. "
