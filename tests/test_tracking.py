@@ -22,11 +22,13 @@ def wandb_records(folder):
 
     found = []
     for path in sorted(folder.glob("wandb/offline-run-*/*.wandb"), key=lambda path: path.stat().st_mtime_ns):
-        run = {"config": {}, "rows": [], "summary": {}, "folder": path.parent}
+        run = {"config": {}, "rows": [], "summary": {}, "artifacts": {}, "folder": path.parent}
         for record in map(Record.FromString, leveldb_records(path.read_bytes())):
             run["config"] |= values(record.config.update) | values(record.run.config.update)
             run["summary"] |= values(record.summary.update)
             run["rows"] += [values(record.history.item)] if record.history.item else []
+            for alias in record.artifact.aliases:
+                run["artifacts"].setdefault(alias, []).append({each.path for each in record.artifact.manifest.contents})
             run |= {"id": record.run.run_id} if record.run.run_id else {}
         found.append(run)
     return found
@@ -54,7 +56,8 @@ def local_trackers(tmp_path, monkeypatch):
         sys.modules["wandb"].teardown()
 
 
-def test_wandb_gets_the_loss_metrics_speed_recipe_and_examples(train, rows_file, tmp_path):
+def test_wandb_gets_the_loss_metrics_speed_recipe_and_examples(train, rows_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_LOG_MODEL", "end")
     settings = ("train.report_to=wandb", f"data.eval={rows_file}", "train.logging_steps=1", "train.save_steps=1")
     run = train(*settings, "packing.max_tokens=60")
     (record,) = wandb_records(tmp_path)
@@ -68,6 +71,8 @@ def test_wandb_gets_the_loss_metrics_speed_recipe_and_examples(train, rows_file,
     assert record["summary"]["eval_loss"] == run.metrics["eval_loss"]
     resolved = {"prm.head": "classifier", "data.neutral": "positive", "packing.max_tokens": 60, "data.max_length": 1024}
     assert resolved.items() <= record["config"].items()
+    (model,) = record["artifacts"]["final_model"]
+    assert {"prm.json", "model.safetensors", "tokenizer.json"} <= model
 
     (file,) = record["folder"].rglob("scored_examples*.table.json")
     table = json.loads(file.read_text())

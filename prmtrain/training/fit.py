@@ -70,6 +70,7 @@ def fit(
             tracking.summarise(metrics, args)
             if args.should_save:
                 write_json(folder / METRICS_FILE, metrics)
+            tracking.upload_model(folder, hub.model_files(folder), args)
     if args.push_to_hub and ranks.index() == 0:
         hub.push(folder, str(trainer.hub_model_id), args.hub_revision, args.recipe, metrics)
     return metrics
@@ -88,7 +89,7 @@ def _train(trainer: ResumableTrainer, checkpoint: Checkpoint | None, hooks: Hook
             setattr(args, name, max(math.ceil(share * trainer.planned_steps), 1))
     trainer.add_callback(tracking.WriteLog)
     ends = _Ends(trainer, hooks)
-    trainer.callback_handler.callbacks.insert(0, ends)
+    trainer.callback_handler.callbacks[:0] = [ends, tracking.HoldBackModel(trainer)]
     place = args.device.type if args.world_size == 1 else f"{args.world_size} processes ({backend.strategy(args)})"
     logger.info("Training for %d steps on %s in %s.", trainer.planned_steps, place, _precision(trainer))
     try:
@@ -100,7 +101,7 @@ def _train(trainer: ResumableTrainer, checkpoint: Checkpoint | None, hooks: Hook
         step = trainer.state.global_step
         logger.warning("Stopped after step %d%s. train.resume=true continues.", step, ", and saved" if step else "")
         return None
-    except (ImportError, ValueError) as error:
+    except (ImportError, TypeError, ValueError) as error:
         if trainer.has_started or isinstance(error, InputError):
             raise
         raise InputError(f"cannot start training: {first_line(error)}") from error  # the optimiser or schedule

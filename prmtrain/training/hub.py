@@ -39,7 +39,6 @@ def push(
     if not card.exists() or _SIGNATURE.encode() in card.read_bytes():
         with open_output(card) as stream:
             stream.write(model_card(folder, repository, recipe, metrics))
-    files = [path for pattern in _UPLOADED for path in folder.glob(pattern) if path.is_file()]
     try:
         if revision is not None:
             HfApi().create_branch(repository, branch=revision, exist_ok=True)
@@ -47,7 +46,7 @@ def push(
             repo_id=repository,
             folder_path=folder,
             revision=revision,
-            allow_patterns=[glob.escape(path.relative_to(folder).as_posix()) for path in files],
+            allow_patterns=[glob.escape(path.relative_to(folder).as_posix()) for path in model_files(folder)],
             commit_message=f"Train for {metrics['steps']} steps",
         )
     except Exception as error:  # the client and its HTTP library share no base class
@@ -56,6 +55,10 @@ def push(
             "Run again with train.resume=true to push it."
         ) from error
     logger.info("Pushed to %s.", repository)
+
+
+def model_files(folder: Path) -> list[Path]:
+    return [path for pattern in _UPLOADED for path in folder.glob(pattern) if path.is_file()]
 
 
 def model_card(folder: Path, repository: str, recipe: Mapping[str, Any], metrics: Mapping[str, Any]) -> str:

@@ -12,6 +12,7 @@ from transformers.integrations.integration_utils import (
     TensorBoardCallback,
     TrackioCallback,
     WandbCallback,
+    WandbLogModel,
 )
 
 from prmtrain import ranks
@@ -54,6 +55,32 @@ def summarise(metrics: dict[str, Any], arguments: TrainingArguments) -> None:
 
         assert wandb.run is not None
         wandb.run.summary.update({name: value for name, value in metrics.items() if isinstance(value, int | float)})
+
+
+class HoldBackModel(TrainerCallback):
+    """With WANDB_LOG_MODEL, transformers would upload a copy that has no `prm.json` and that no other rank helped to
+    gather. `upload_model` sends the saved one instead. This must come before the trackers' callbacks."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        for callback in self._trainer.callback_handler.callbacks:
+            if isinstance(callback, WandbCallback):
+                callback._log_model = WandbLogModel.FALSE
+
+
+def upload_model(folder: Path, files: Sequence[Path], arguments: TrainingArguments) -> None:
+    if "wandb" not in (arguments.report_to or ()) or ranks.index() != 0:
+        return
+    if WandbLogModel(os.environ.get("WANDB_LOG_MODEL", "false")).is_enabled:
+        import wandb
+
+        assert wandb.run is not None
+        artifact = wandb.Artifact(f"model-{wandb.run.id}", type="model")
+        for file in files:
+            artifact.add_file(str(file), name=file.relative_to(folder).as_posix())
+        wandb.run.log_artifact(artifact, aliases=["final_model"])
 
 
 def log_table(trainer: Trainer, rows: Sequence[dict[str, Any]]) -> None:
