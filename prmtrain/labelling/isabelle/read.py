@@ -10,7 +10,7 @@ from pathlib import Path
 from prmtrain.data.formats.base import answer_text, get
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, reject
-from prmtrain.files import user_path
+from prmtrain.files import read_text, user_path
 from prmtrain.labelling.isabelle.theory import THEOREMS, Step, Theorem, read_steps, read_theory
 from prmtrain.labelling.runner import Item
 from prmtrain.labelling.stepwise import other_fields, row_id, row_trace
@@ -51,9 +51,9 @@ def theory_files(name: str) -> list[Path]:
 def file_items(path: Path, counts: Counter[str], on_invalid: str) -> Iterator[Item]:
     counts["files_read"] += 1
     try:
-        theorems = _proved(path.read_text(encoding="utf-8-sig"), counts)
-    except (InputError, UnicodeDecodeError) as error:
-        reject(f"{path}: {error if isinstance(error, InputError) else 'not UTF-8 text'}.", on_invalid)
+        theorems = _proved(read_text(path), counts)
+    except InputError as error:
+        reject(f"{path}: {error}.", on_invalid)
         counts["invalid_files_skipped"] += 1
         return
     for theorem in theorems:

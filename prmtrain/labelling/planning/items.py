@@ -9,6 +9,7 @@ from typing import Any
 from prmtrain.data.formats.base import get
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief
+from prmtrain.files import read_text
 from prmtrain.labelling.planning import bundled
 from prmtrain.labelling.planning.text import check_pair, checked_pddl
 from prmtrain.labelling.runner import Item
@@ -29,13 +30,7 @@ class Job:
 
 
 def read_pddl(path: Path, kind: str) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"the {kind} cannot be read ({error.strerror})") from None
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        raise InputError(f"the {kind} is UTF-16. Save it as UTF-8")
-    return checked_pddl(data.decode(errors="replace"), kind)  # only a comment may be other than ASCII
+    return checked_pddl(read_text(path, errors="replace"), kind)  # only a comment may be other than ASCII
 
 
 def row_item(row: Row, domain: str | None) -> Item:
@@ -48,7 +43,7 @@ def row_item(row: Row, domain: str | None) -> Item:
     problem, steps = checked_pddl(get(fields, "problem", str), "problem"), get(fields, "steps", list, optional=True)
     if steps:
         Trace("", steps)  # refuses what could not be written
-    elif steps is None and (misnamed := {"plan", "actions", "step", "Steps"} & set(fields)):
+    elif steps is None and (misnamed := {"plan", "actions", "step"} & set(fields)):
         raise InputError(f"the row has {brief(min(misnamed))} but no 'steps'. Rename it, or remove it to get a tree")
     extra = {
         f"input_{key}" if key in _REPLACED else key: value
