@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from prmtrain.config.recipe import DataSection
+from prmtrain.data import rejects
 from prmtrain.data.formats.samples import require_steps
+from prmtrain.data.labels import warn_of_mixed_zeros
 from prmtrain.data.read import describe_counts, read_source
 from prmtrain.data.sources import Listing
 from prmtrain.errors import InputError
@@ -66,6 +68,8 @@ def evaluate(job: Job, models: Mapping[str, Callable[[], "PRM"]]) -> dict[str, R
     for model, result in results.items():
         for name, each in result.inputs.items():
             logger.info("%s%s: %s.", name, f", by {model}" if models else "", describe_counts(each.counts))
+    first = next(iter(results.values()))
+    warn_of_mixed_zeros({name: 1 for each in first.inputs.values() for name, count in each.counts.items() if count})
     with open_output(job.folder / "report.html") as stream:
         stream.write(as_html(results))
     write_json(job.folder / "performance.json", performance_json(results, job.options))
@@ -98,7 +102,9 @@ def _score(
     scored = prm.score_traces(traces, aggregate=job.aggregate, on_invalid=job.data.on_invalid, progress=True)
     counts["overlong_traces_skipped"] = len(traces) - len(scored)
     score, options = partial(prm.score_traces, on_invalid="skip"), job.options
-    moves = perturbation_figures([each.trace for each in scored], score, job.perturbed, options.resamples, options.seed)
+    with rejects.unrecorded():
+        kept = [each.trace for each in scored]
+        moves = perturbation_figures(kept, score, job.perturbed, options.resamples, options.seed)
     if file is None:
         return None
     with open_output(file) as stream:

@@ -8,6 +8,8 @@ from prmtrain.commands.numbers import at_least
 from prmtrain.errors import InputError
 from prmtrain.labelling.runner import Item, require
 
+_FIELDS = ("steps", "theory", "response", "solution")
+
 
 def configure(parser: ArgumentParser) -> None:
     options.add_inputs(parser, ".thy files, folders of them, or rows; with --policy, rows of informal solutions")
@@ -42,12 +44,14 @@ def run(arguments: Namespace) -> None:
     sampled = arguments.policy is not None
     if arguments.samples and not sampled:
         raise InputError("--samples has no effect without --policy.")
+    if all(map(read.theory_files, arguments.inputs)):
+        options.refuse_row_options(arguments, ".thy files")
     counts: Counter[str] = Counter()
     items: list[Item] = []
     for name in arguments.inputs:
         if not (theories := read.theory_files(name)):
             parse = read.informal_item if sampled else lambda row: read.formal_items(row, counts)
-            items += options.read_items(arguments, counts, parse, paths=[name])
+            items += options.read_items(arguments, counts, parse, _FIELDS, paths=[name])
         elif sampled:
             raise InputError(f"--policy formalises rows of informal solutions, but {name} is formal already.")
         options.protect(arguments, map(str, theories))

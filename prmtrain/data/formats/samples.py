@@ -1,8 +1,9 @@
 """Sampled solutions for best-of-N. They have outcomes or gold answers, often scores, and no step labels."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from prmtrain.data.fields import fold
 from prmtrain.data.formats.base import Reader, answer_text, get
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief
@@ -18,6 +19,7 @@ class PRM800KScoredReader(Reader):
     """PRM800K's scored samples cut down to their scores. With their steps, they are traces."""
 
     fields = ("problem", "is_correct")
+    unless = ("steps", "solution_steps")
 
     def read(self, row: Row) -> list[Trace]:
         if not (steps := get(row.fields, "steps", list, optional=True)):
@@ -35,7 +37,7 @@ class _ManyReader(Reader):
 
     def sample(self, row: Row, name: object, steps: list[str], extra: dict[str, Any], **known: Any) -> Trace:
         shared = {k: v for k, v in row.fields.items() if isinstance(v, str | int | float) and self.passes_on(k)}
-        problem = get(row.fields, self.fields[0], str)
+        problem = self.problem(row)
         return Trace(problem, steps, id=f"{row.default_id}/{name}", extra=shared | extra, origin=row.origin, **known)
 
     def passes_on(self, key: str) -> bool:
@@ -64,6 +66,7 @@ class QwenSamplesReader(_ManyReader):
     """Qwen2.5-Math's evaluation output: `score` is each sample's outcome, and `pred_score` a reward model's logit."""
 
     fields = ("question", "response", "pred", "score")
+    optional = ("pred_score", "gt")
 
     def read(self, row: Row) -> list[Trace]:
         rated = ["pred_score"] if "pred_score" in row.fields else []
@@ -97,13 +100,17 @@ class GSM8KSolutionsReader(_ManyReader):
 
     fields = ("question", "ground_truth")
 
+    @staticmethod
+    def fits(own: Mapping[str, type], row: Mapping[str, type]) -> bool:
+        return dict in row.values()
+
     def read(self, row: Row) -> list[Trace]:
         gold, traces = _after_a(get(row.fields, "ground_truth", str)), []
         for name, sample in row.fields.items():
             if isinstance(sample, dict):
                 text, correct = get(sample, "solution", str, within=name), get(sample, "is_correct", bool, within=name)
                 known = {"answer": _after_a(text), "gold_answer": gold, "correct": correct}
-                scores = {key: value for key, value in sample.items() if key not in ("solution", "is_correct")}
+                scores = {key: value for key, value in sample.items() if fold(key) not in ("solution", "is_correct")}
                 traces.append(self.sample(row, name, text.split("\n"), {"generator": name, **scores}, **known))
         if not traces:
             raise InputError("the row has no object with a 'solution' and 'is_correct'")
