@@ -9,7 +9,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import prmtrain
-from prmtrain.commands import convert, evaluate, export, inputs, inspect, label, score, search, select, sft, sweep, train
+from prmtrain.commands import (
+    convert,
+    evaluate,
+    export,
+    inputs,
+    inspect,
+    label,
+    score,
+    search,
+    select,
+    sft,
+    sweep,
+    train,
+)
 from prmtrain.commands.recipes import refuse_flags
 from prmtrain.config.load import without_dashes
 from prmtrain.errors import InputError, suggest

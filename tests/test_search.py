@@ -211,7 +211,7 @@ def test_the_public_sets_are_solved_by_their_own_solutions(search, real_data, tm
         ("--model m --samples-output s", "needs whole samples"),
         ("--method single --report {folder}", "it is a folder"),
         ("--method single --report {folder}/out.jsonl", "are the same file"),
-        ("--method single --samples-output {folder}/in.jsonl", "is also an input"),
+        ("--method single --samples-output {folder}/in.jsonl", "INPUT and --samples-output are the same file"),
     ],
 )
 def test_a_mistake_is_refused_before_any_work(search, server, tmp_path, flags, message):

@@ -3,24 +3,24 @@
 import logging
 import os
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
-from dataclasses import fields
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 from prmtrain.commands.inputs import add_input_arguments, input_settings
+from prmtrain.commands.methods import add_method_arguments, given_methods
 from prmtrain.commands.models import add_model_arguments, model_sources
-from prmtrain.commands.numbers import above_zero, at_least, number
+from prmtrain.commands.numbers import above_zero, at_least
 from prmtrain.commands.policies import add_policy_options, policy_settings
 from prmtrain.config.recipe import Recipe
 from prmtrain.data.read import describe_counts
-from prmtrain.data.sources import list_source
-from prmtrain.errors import InputError, suggest
-from prmtrain.evaluation.searches import RECORD, Vote
+from prmtrain.data.sources import Listing, list_source
+from prmtrain.errors import InputError
+from prmtrain.evaluation.searches import RECORD
 from prmtrain.files import open_output, user_path, weights_digest, write_row
-from prmtrain.search.methods import THRESHOLDS, Beam, BestOfN, Greedy, Majority, Method, Single
+from prmtrain.search.methods import BestOfN, Method, Single
 from prmtrain.search.steps import BOUNDARIES
 from prmtrain.types import AGGREGATES
 
@@ -31,8 +31,6 @@ logger = logging.getLogger(__name__)
 
 CACHE_TOKENS = 32_768
 _KEYS = ("packing", *(f"model.{key}" for key in ("dtype", "revision", "attn_implementation", "trust_remote_code")))
-_METHODS: dict[str, type[Method]] = {method.name: method for method in (Greedy, Beam, BestOfN, Majority, Single)}
-_FIXED: dict[str, dict[str, Any]] = {"majority": {"vote": "plain"}, "single": {"vote": "plain", "samples": 1}}
 _NEED_A_MODEL = ("aggregate", "cache_tokens", "model_format", "instruction", "server")
 
 
@@ -49,28 +47,7 @@ def configure(parser: ArgumentParser) -> None:
     )
     add("--memory-limit", type=at_least(64), default=1024, metavar="MIB", help="of a program's tests (default: 1024)")
 
-    add = parser.add_argument_group("the method").add_argument
-    some, one = {"action": "extend", "metavar": "M,..."}, {"type": at_least(1), "metavar": "N"}
-    add("--method", type=_several(_method_name), **some, help=f"some of {', '.join(_METHODS)} (default: greedy)")
-    add(
-        "--bandwidth",
-        type=_several(at_least(1)),
-        metavar="B,...",
-        help=f"greedy, beam: the candidates after a step; each value is a run (default: {Greedy.bandwidth})",
-    )
-    add("--iterations", **one, help=f"greedy: the candidates in all (default: {Greedy.iterations})")
-    add(
-        "--thresholds",
-        type=_thresholds,
-        metavar="LOW,HIGH",
-        help="greedy: a score below LOW is negative, and from HIGH on positive "
-        f"(default: {THRESHOLDS[0]},{THRESHOLDS[1]}, or the likeliest of a PRM's three classes)",
-    )
-    add("--beams", **one, help=f"beam: the solutions that are kept (default: {Beam.beams})")
-    add("--max-steps", **one, help=f"beam: the steps that are searched (default: {Beam.max_steps})")
-    add("--samples", **one, help=f"best-of-n, majority: whole solutions (default: {BestOfN.samples})")
-    add("--vote", choices=get_args(Vote), help="best-of-n: the best score (default), or a plain or score-weighted vote")
-
+    add_method_arguments(parser)
     add = parser.add_argument_group("the PRM").add_argument
     add("--model", help="a trained or a published PRM: a folder or a Hub id. The baselines need none")
     add("--aggregate", choices=list(AGGREGATES), help="step scores to one score (default: the model's, usually min)")
@@ -91,9 +68,10 @@ def run(arguments: Namespace) -> None:
     from prmtrain.search.results import sample_rows
     from prmtrain.search.run import Plan, searching
 
-    settings, methods, counts = input_settings(arguments), _methods(arguments), Counter[str]()
+    settings, methods, counts = input_settings(arguments), given_methods(arguments), Counter[str]()
+    _check(arguments, methods)
     listing, on_invalid = list_source(settings.data.train[0]), settings.data.on_invalid
-    _check_outputs(arguments, [table.file for table in listing.tables if table.file])
+    _check_outputs(arguments, listing)
     problems = read_problems(listing, counts, on_invalid, BOUNDARIES.get(arguments.separator))
     policy = policy_settings(arguments)
     assert policy is not None
@@ -126,28 +104,6 @@ def run(arguments: Namespace) -> None:
     logger.info("%s", f"{report.as_text()}\nFinished ({describe_counts(counts)}).".lstrip())
 
 
-def _methods(arguments: Namespace) -> list[Method]:
-    """A flag that none of the methods reads is a mistake."""
-    names = list(dict.fromkeys(arguments.method or ["greedy"]))
-    takes = {name: {each.name for each in fields(_METHODS[name])} - {*_FIXED.get(name, ())} for name in _METHODS}
-    given = {key: value for key in set().union(*takes.values()) if (value := getattr(arguments, key)) is not None}
-    if idle := sorted(given.keys() - set().union(*(takes[name] for name in names))):
-        raise InputError(f"--{idle[0].replace('_', '-')} has no effect with --method {','.join(names)}.")
-    if arguments.model is None:
-        if guided := [name for name in names if name not in _FIXED]:
-            raise InputError(f"--method {guided[0]} needs a PRM. Name one with --model.")
-        if idle := [key for key in _NEED_A_MODEL if getattr(arguments, key) is not None]:
-            raise InputError(f"--{idle[0].replace('_', '-')} has no effect without --model.")
-    methods: list[Method] = []
-    for name in names:
-        own = {key: given[key] for key in takes[name] & given.keys()} | _FIXED.get(name, {})
-        runs = [own | {"bandwidth": each} for each in dict.fromkeys(own["bandwidth"])] if "bandwidth" in own else [own]
-        methods += [_METHODS[name](**each) for each in runs]
-    if arguments.samples_output and not any(isinstance(method, BestOfN) for method in methods):
-        raise InputError("--samples-output needs whole samples: add best-of-n, majority or single to --method.")
-    return methods
-
-
 def _scorer(arguments: Namespace, settings: Recipe) -> tuple[dict[str, Any] | None, Callable[[], "Scorer | None"]]:
     """What tells the PRM from another, and how to load it."""
     if arguments.model is None:
@@ -166,24 +122,24 @@ def _scorer(arguments: Namespace, settings: Recipe) -> tuple[dict[str, Any] | No
     return {"name": source.name, "digest": digest([weights_digest(user_path(source.name)), reading])[:16]}, load
 
 
-def _check_outputs(arguments: Namespace, inputs: list[Any]) -> None:
-    """Before the work, which may take days."""
+def _check(arguments: Namespace, methods: list[Method]) -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError("`search` runs in one process. Start it without a launcher.")
+    if arguments.model is None and (idle := [key for key in _NEED_A_MODEL if getattr(arguments, key) is not None]):
+        raise InputError(f"--{idle[0].replace('_', '-')} has no effect without --model.")
+    if arguments.samples_output and not any(isinstance(method, BestOfN) for method in methods):
+        raise InputError("--samples-output needs whole samples: add best-of-n, majority or single to --method.")
 
 
-def _several(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    return lambda text: [parse(word.strip()) for word in text.split(",")]
-
-
-def _method_name(name: str) -> str:
-    if name not in _METHODS:
-        raise ArgumentTypeError(f"{name!r} is not one of {', '.join(_METHODS)}.{suggest(name, _METHODS)}")
-    return name
-
-
-def _thresholds(text: str) -> tuple[float, float]:
-    values = _several(number("from 0 to 1", lambda value: 0 <= value <= 1))(text)
-    if len(values) != 2 or values[0] > values[1]:
-        raise ArgumentTypeError(f"{text!r} is not two numbers, the lower first, such as 0.3,0.7")
-    return values[0], values[1]
+def _check_outputs(arguments: Namespace, listing: Listing) -> None:
+    """Before the work, which may take days."""
+    taken = {str(table.file.resolve()): "INPUT" for table in listing.tables if table.file}
+    for flag in ("--output", "--samples-output", "--report", "--rejects"):
+        given = getattr(arguments, flag[2:].replace("-", "_"))
+        if given is None and flag != "--output":
+            continue
+        if (given := given or "-").endswith("/") or user_path(given).is_dir():
+            raise InputError(f"cannot write {given}: it is a folder. Name a file.")
+        place = given if given == "-" else str(user_path(given).resolve())
+        if place != os.devnull and taken.setdefault(place, flag) != flag:
+            raise InputError(f"{taken[place]} and {flag} are the same file. Choose another for {flag}.")

@@ -8,19 +8,6 @@ from prmtrain.commands.label.options import add_inputs, add_run_options, at_leas
 from prmtrain.commands.numbers import above_zero
 from prmtrain.errors import InputError
 
-_FIELDS = (
-    "task_id",
-    "prompt",
-    "canonical_solution",
-    "entry_point",
-    "test",
-    "text",
-    "code",
-    "test_list",
-    "test_setup_code",
-    "test_imports",
-)
-
 
 def configure(parser: ArgumentParser) -> None:
     add_inputs(parser, "MBPP or HumanEval rows")
@@ -49,7 +36,8 @@ def run(arguments: Namespace) -> None:
     if sys.platform == "win32":
         raise InputError("`label code` sets limits that Windows does not have. Use Linux, macOS or WSL.")
     from prmtrain.labelling.code.labeller import Code, code_item
+    from prmtrain.labelling.code.problems import FIELDS
 
     counts: Counter[str] = Counter()
-    items = read_items(arguments, counts, code_item, _FIELDS)
+    items = read_items(arguments, counts, code_item, FIELDS)
     label(Code(arguments.mutants, arguments.test_time_limit, arguments.memory_limit), items, arguments, counts)

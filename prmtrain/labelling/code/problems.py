@@ -9,6 +9,10 @@ from prmtrain.data.formats.base import get
 from prmtrain.errors import InputError, brief
 from prmtrain.types import Trace
 
+FIELDS = (
+    *("task_id", "prompt", "canonical_solution", "entry_point", "test"),  # HumanEval's
+    *("text", "code", "test_list", "test_setup_code", "test_imports"),  # MBPP's
+)
 MAX_DEPTH = 150  # of a syntax tree; comparing two of them recurses
 
 

@@ -46,25 +46,31 @@ def rollout_items(listing: Listing, counts: Counter[str], on_invalid: OnInvalid)
 
 def _item(names: Names, row: Row) -> Item:
     row = names.problem_row(row)
-    return Item(row_id(row), _problem(row.fields), row.origin)
+    if not (problem := bare_problem(row.fields)).gold_answer:
+        raise InputError("rollouts need the problem's answer, in 'gold_answer' or 'answer' or boxed in 'solution'")
+    return Item(row_id(row), problem, row.origin)
 
 
-def _problem(fields: Mapping[str, Any]) -> Problem:
+def bare_problem(fields: Mapping[str, Any]) -> Problem:
+    """Its gold answer is empty if the row has none."""
     if found := sorted(SOLUTION_FIELDS.intersection(map(fold, fields))):
         raise InputError(f"the row has {found[0]!r}, but the rows before it are problems without solutions")
     Trace(text := fields["problem"], [""])  # checks the text
     gold = answer_text(fields, "gold_answer") or (answer_text(fields, "answer") or "").rpartition("####")[2]
-    if not (gold := boxed(gold) or gold.strip() or boxed(str(fields.get("solution"))) or ""):
-        raise InputError("rollouts need the problem's answer, in 'gold_answer' or 'answer' or boxed in 'solution'")
+    gold = boxed(gold) or gold.strip() or boxed(str(fields.get("solution"))) or ""
     used = ("problem", "id", "gold_answer", "answer", "solution")
     return Problem(text, gold, {key: value for key, value in fields.items() if key not in used})
+
+
+def gold_of(trace: Trace) -> str | None:
+    gold = trace.gold_answer or answer_text(trace.extra, "ground_truth_answer")
+    return gold if gold and gold.strip() else None
 
 
 def _with_gold(traces: Iterable[Trace], counts: Counter[str], on_invalid: OnInvalid) -> Iterator[Trace]:
     for trace in traces:
         try:
-            gold = trace.gold_answer or answer_text(trace.extra, "ground_truth_answer")
-            if not (gold or "").strip():
+            if not (gold := gold_of(trace)):
                 raise InputError("rollouts need the problem's answer, in 'gold_answer'")
             if not any(step.strip() for step in trace.steps):
                 raise InputError("the solution has no text")
