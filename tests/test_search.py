@@ -71,11 +71,12 @@ def test_every_method_gives_scored_traces_in_input_order(search, server, trained
 
 def test_samples_are_input_for_eval(search, server, trained, tmp_path, evaluate):
     samples = tmp_path / "samples.jsonl"
-    run = search(PROBLEMS, server.url, "--model", trained(), "--method", "best-of-n", "--samples-output", samples)
+    flags = ["--method", "best-of-n", "--aggregate", "last", "--samples-output", samples]
+    run = search(PROBLEMS, server.url, "--model", trained(), *flags)
     rows, judged = tiny.parse_jsonl(samples.read_text()), evaluate(samples)
     assert len(rows) == 40
     assert judged.at("best_of_n.min.1") == pytest.approx(sum(row["correct"] for row in rows) / 40)
-    assert judged.at("best_of_n.min.8") == pytest.approx(sum(row["correct"] for row in run.rows) / 5)
+    assert judged.at("best_of_n.last.8") == pytest.approx(sum(row["correct"] for row in run.rows) / 5)
 
 
 def test_a_local_policy_gives_the_same_results_in_any_batch(search, base_model, trained):

@@ -22,8 +22,9 @@ from prmtrain.model.load import ModelSource
 from prmtrain.sweep.definition import base_recipe, load_sweep
 from prmtrain.training.resolve import resolve
 
-RECIPES = sorted(name for name in bundled_recipes() if not name.startswith("label-"))  # those have tests of their own
-SFT_RECIPES = sorted(bundled_recipes("sft.yaml"))
+SCRIPTED = ("label-", "search", "active-learning")  # these make their own data, and have tests of their own
+RECIPES = sorted(name for name in bundled_recipes() if not name.startswith(SCRIPTED))
+SFT_RECIPES = sorted(name for name in bundled_recipes("sft.yaml") if not name.startswith(SCRIPTED))
 IN_ONE_PROCESS = "import json, sys; from prmtrain.cli import main; sys.exit(any(map(main, json.loads(sys.argv[1]))))"
 
 
@@ -136,7 +137,7 @@ def test_the_lora_recipes_weight_counts():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="shell scripts")
 def test_the_launch_scripts_pass_shellcheck():
-    scripts = sorted(ROOT.glob("launch/*"))
+    scripts = [*ROOT.glob("launch/*"), *ROOT.glob("recipes/*/*.sh")]
     assert all(script.stat().st_mode & 0o100 for script in scripts)
     result = subprocess.run(["shellcheck", *scripts], env=runs.environment(), capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

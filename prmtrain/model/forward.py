@@ -38,11 +38,10 @@ class MarkerForward:
         """[B, T] ids and [B, R] columns to [B, R, outputs] logits."""
         if "use_cache" in self._parameters:
             arguments = arguments | {"use_cache": False}
-        logits: Tensor
         if "logits_to_keep" in self._parameters:  # the vocabulary is projected at the markers only
-            logits = model(input_ids=input_ids, logits_to_keep=columns, **arguments).logits
-            return logits
-        logits = model(input_ids=input_ids, **arguments).logits
+            kept: Tensor = model(input_ids=input_ids, logits_to_keep=columns, **arguments).logits
+            return kept
+        logits: Tensor = model(input_ids=input_ids, **arguments).logits
         return logits.take_along_dim(columns[..., None], dim=1)
 
     def _attention_arguments(self, batch: Batch) -> dict[str, Any]:

@@ -7,8 +7,8 @@ how=(--max-tokens 40 --concurrency 256)
 
 prmtrain sft "$here/sft.yaml"
 # How soon it learns differs between machines, so the checkpoints are tried in turn.
-for step in $(seq 300 25 550); do
-  ln -sfn "search-sft/checkpoint-$step" runs/search-policy
+for checkpoint in runs/search-sft/checkpoint-*; do
+  ln -sfn "${checkpoint#runs/}" runs/search-policy
   prmtrain search demo:arithmetic --split test --policy runs/search-policy --method single "${how[@]}" --output $data/try.jsonl
   [ "$(grep -c '"correct": true, "format_version"' $data/try.jsonl)" -lt 90 ] || break # of 200
 done

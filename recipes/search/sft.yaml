@@ -14,4 +14,4 @@ train:
   warmup_steps: 20
   save_strategy: steps
   save_steps: 25
-  save_total_limit: null
+  save_total_limit: 12
