@@ -18,8 +18,7 @@ def add_method_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the method").add_argument
     one: dict[str, Any] = {"type": at_least(1), "metavar": "N"}
     add(
-    names = ", ".join(_METHODS)
-    add("--method", type=_several(_method_name), action="extend", metavar="M,...", help=f"of {names} (default: greedy)")
+        "--method",
         type=_several(_method_name),
         action="extend",
         metavar="M,...",
