@@ -63,7 +63,7 @@ def test_synonyms_and_chat_messages(read, row):
 
 
 def test_our_own_spelling_wins_and_other_fields_keep_theirs(read):
-    others = {"Problem": "x", "question": "y", "Score": 3, "messages": [], "step_labels": [0, 0]}
+    others = {"Problem": "x", "question": "y", "Score": 3, "Answer": [1], "messages": [], "step_labels": [0, 0]}
     (trace,) = read({"problem": "Q", "steps": AB, "labels": LABELS, **others})
     assert (trace.problem, trace.labels, trace.extra) == ("Q", (True, False), others)
     assert read({"problem": "Q", "steps": AB, "messages": chat("a", "+")})[0].labels == (None, None)

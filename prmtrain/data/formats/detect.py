@@ -53,6 +53,10 @@ def detect(kinds: Mapping[str, type], source: Source) -> Reading:
     others = {*_ANY_FORMAT, *reader.optional}
     if "step_scores" not in names and "score" not in columns:  # then a `Score` is the data's own, not a model's
         others.remove("score")
+    # An `Answer` that is a list is not our `answer`, and passes through as it is.
+    others -= {
+        other for other in COMMON if other in names and other not in columns and kinds[names[other][0]] in (list, dict)
+    }
     keys = {other: names[other] for other in others if other in names} | keys
     renames = {key: field for field, given in keys.items() if (key := only(field, given)) != field}
     return Reading(name, renames, keys[reader.scaled][0] if reader.scaled in keys else None)

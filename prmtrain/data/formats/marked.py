@@ -56,6 +56,10 @@ class OpenRReader(_MarkedReader):
     scaled = "label"
     unless = STEP_LISTS
 
+    @staticmethod
+    def fits(own: Mapping[str, type], row: Mapping[str, type]) -> bool:
+        return own["label"] is list
+
     def read(self, row: Row) -> list[Trace]:
         process = get(row.fields, "process", str)
         tagged = _OPENR_TAG in process and not process.rstrip().endswith(MARKER)
