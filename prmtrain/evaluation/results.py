@@ -139,6 +139,8 @@ def _counts(samples: Samples, size: int | None) -> dict[str, int]:
     if steps := len(labelled.labelled_steps(samples)[0]):
         unsettled = counts["traces"] - len(labelled.first_error_ranges(samples)[2])
         counts |= {"labelled_steps": steps, "traces_with_no_known_first_error": unsettled}
+        passed = np.logical_and.reduceat(samples.labels >= THRESHOLD, samples.starts)
+        counts["wrong_solutions_with_no_wrong_step"] = int((passed & (samples.correct == 0)).sum())
     if size is not None:
         judged = ~np.isnan(samples.correct)
         problems = len(np.unique(samples.problem[judged]))
