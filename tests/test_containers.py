@@ -106,6 +106,12 @@ def test_joined_files(read):
         assert read(text.encode("utf-8-sig") * 2) == CLEAN * 2
 
 
+def test_tables_as_people_type_them(read):
+    assert read(as_table(lineterminator="\r")) == read(as_table(lineterminator="\r\r\n")) == CLEAN
+    (trace,) = read('instruction, responses, next_response, rating, is_preferred_response\n1, [], "2, 3", -1, True\n')
+    assert (trace.problem, trace.steps, trace.labels) == ("1", ("2, 3",), (False,))
+
+
 def test_a_stated_column_of_text_stays_text(read):
     (trace,) = read('body,steps,level\n3.0,"[""a""]",3\n', columns={"problem": "body"})
     assert (trace.problem, trace.extra, trace.id) == ("3.0", {"level": 3}, "data:1")
@@ -275,6 +281,15 @@ def test_great_depth_is_no_recursion_error(read, data):
         read(data)
 
 
+def test_long_traces_and_many_samples_are_evaluated(evaluate):
+    steps = range(5000)
+    long = {"problem": "L", "steps": [*map(str, steps)], "labels": [n % 2 == 0 for n in steps]}
+    assert evaluate([long | {"step_scores": [0.9 - n % 2 / 2 for n in steps]}]).at("step_level.auroc") == 1
+    wide = [{"problem": "W", "steps": [str(n)], "step_scores": [n / 2000], "correct": n >= 1500} for n in range(2000)]
+    curve = evaluate(wide).at("best_of_n.min")
+    assert (curve["1"], curve["2000"]) == pytest.approx((0.25, 1))
+
+
 def test_the_limit_on_steps(read):
     assert len(read(json.dumps({"problem": "P", "steps": ["a"] * 50_000}))[0].steps) == 50_000
     with pytest.raises(InputError, match="line 1: there are 50,001 steps, and the limit is 50,000"):
@@ -286,7 +301,9 @@ def small_limits(monkeypatch):
     for module in (arrow, base, json_text, table):
         monkeypatch.setattr(module, "MOST_ROW_BYTES", 2**16)
     monkeypatch.setattr(json_text, "_BLOCK", 2**10)
-    monkeypatch.setattr(base, "MOST_BLANK_LINES", 1000)
+    for module in (base, json_text):
+        monkeypatch.setattr(module, "MOST_VALUES", 2**12)
+    monkeypatch.setattr(base, "MOST_LINES", 1000)
 
 
 class Endless:
@@ -320,6 +337,10 @@ def test_endless_input_is_refused(small_limits, start, then, message):
 def test_a_large_row_is_skipped_or_refused(small_limits, read):
     large = ROWS[0] | {"problem": "P" * 2**17}
     assert read(f"{json.dumps(large)}\n{JSONL}", on_invalid="skip") == CLEAN
+    many = json.dumps(ROWS[0] | {"ids": [0] * 2**12})
+    for data in (many, f"[{many}]", f'a,b\n1,"{[0] * 2**12}"'):
+        with pytest.raises(InputError, match="larger than the limit"):
+            read(data)
     for rows in ([large], [*ROWS * 9, large]):
         with pytest.raises(InputError, match=f"row {len(rows)}.*larger than the limit"):
             read(as_arrow(pyarrow.parquet.write_table, rows))

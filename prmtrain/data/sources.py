@@ -29,7 +29,7 @@ STANDARD_INPUT = "-"
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _FILE_SUFFIXES = {*splits.SUFFIXES, *splits.PACKED_SUFFIXES, ".txt"}
 _TEXT_COLUMNS = {*PROBLEMS, *SOLUTIONS, *STEPS, "pred", "gt", "target", "ground_truth", "text", "process", "domain"}
-_TEXT_ENDINGS = ("answer", "problem", "question", "response", "solution", "step")
+_TEXT_COLUMN = re.compile(r"(?!is_|has_)(\w+_)?(answer|problem|question|response|solution)")
 _piped = lru_cache(maxsize=1)(Pipe)  # a recipe may name standard input twice
 
 
@@ -143,7 +143,7 @@ def _cell_reader(source: Source, column: str) -> CellReader:
     stated = (name for name, given in (source.columns or {}).items() if fold(given) == fold(column))
     if (name := next(stated, fold(column))) == "id":
         return cells.id_value
-    return cells.text_value if name in _TEXT_COLUMNS or name.endswith(_TEXT_ENDINGS) else cells.any_value
+    return cells.text_value if name in _TEXT_COLUMNS or _TEXT_COLUMN.fullmatch(name) else cells.any_value
 
 
 def _numbered(rows: Iterable[dict[str, Any]], name: str) -> Iterator[Row]:

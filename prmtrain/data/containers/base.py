@@ -6,10 +6,11 @@ from typing import Any
 from prmtrain.errors import InputError
 
 MOST_ROW_BYTES = 2**26
+MOST_VALUES = 5 * 10**6  # in a row; an empty list takes twenty times its bytes in memory
 MOST_DEPTH = 200  # jiter's own limit, so the fast path checks it for nothing
-MOST_BLANK_LINES = 10**6
+MOST_LINES = 10**6  # blank ones between rows, or in one row of a table
 
-TOO_LARGE = f"the row is larger than the limit of {MOST_ROW_BYTES >> 20} MiB"
+TOO_LARGE = f"the row is larger than the limit of {MOST_ROW_BYTES >> 20} MiB or {MOST_VALUES:,} values"
 TOO_DEEP = f"nested too deeply; the limit is {MOST_DEPTH} levels"
 NOT_UTF8 = "not UTF-8 text. Save the file as UTF-8"
 FETCH_AGAIN = "Download or write it again"
@@ -47,11 +48,18 @@ class Gap:
         if number != self._next:
             self._lines = self._size = 0
         self._next, self._lines, self._size = number + lines, self._lines + lines, self._size + size
-        if self._lines > MOST_BLANK_LINES or self._size > MOST_ROW_BYTES:
+        if self._lines > MOST_LINES or self._size > MOST_ROW_BYTES:
             raise InputError(
-                f"{self._name}, line {number}: more blank space than the limit of {MOST_BLANK_LINES:,} lines or "
+                f"{self._name}, line {number}: more blank space than the limit of {MOST_LINES:,} lines or "
                 f"{MOST_ROW_BYTES >> 20} MiB between rows."
             )
+
+
+def too_large(text: str | bytes) -> bool:
+    """Judged before parsing, so each comma, colon and opening square bracket counts as a value, even in a string."""
+    if not MOST_VALUES < len(text) <= MOST_ROW_BYTES:
+        return len(text) > MOST_ROW_BYTES
+    return (sum(map(text.count, ",:[")) if isinstance(text, str) else sum(map(text.count, b",:["))) > MOST_VALUES
 
 
 def too_deep(value: Any) -> bool:

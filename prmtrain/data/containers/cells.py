@@ -10,9 +10,10 @@ from contextlib import suppress
 from typing import Any
 
 from prmtrain.data.containers import json_text
-from prmtrain.data.containers.base import MOST_DEPTH, TOO_DEEP
+from prmtrain.data.containers.base import MOST_DEPTH, TOO_DEEP, TOO_LARGE, too_large
 from prmtrain.errors import InputError
 
+_MOST_WORDS = 10**6  # of a cell that is not JSON, whose reading is slow
 _FLAGS = {"true": True, "false": False}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 _OF_TEXTS = re.compile(r"""\s*(\[\s*(\{\s*)?["']|\{\s*["']|\[\s*\]\s*$)""")
@@ -57,6 +58,8 @@ def id_value(cell: str) -> Any:
 
 def _structure(cell: str) -> Any:
     """The cell as it is, if it only starts like one."""
+    if too_large(cell):
+        raise InputError(TOO_LARGE)
     with suppress(json.JSONDecodeError):
         return json_text.parse(cell)
     with suppress(json.JSONDecodeError):
@@ -87,6 +90,8 @@ def _as_json(text: str) -> str | None:
             separators.pop()
         if len(separators) > MOST_DEPTH + 1:
             raise InputError(TOO_DEEP)
+        if len(words) > _MOST_WORDS:
+            raise InputError(f"the list has more than {_MOST_WORDS:,} values and commas. Write it with json.dumps")
         words.append(_json_word(kind, word))
         after_value = word not in "[{,:"
     return "".join(words)

@@ -1,6 +1,7 @@
 """JSON lines, a JSON array, or indented objects one after another. Only one row is held at a time."""
 
 import codecs
+import io
 import json
 import re
 from collections import Counter
@@ -11,7 +12,18 @@ from typing import IO, Any
 
 import jiter
 
-from prmtrain.data.containers.base import CUT_OFF, MOST_ROW_BYTES, NOT_UTF8, TOO_DEEP, TOO_LARGE, Gap, Row, too_deep
+from prmtrain.data.containers.base import (
+    CUT_OFF,
+    MOST_ROW_BYTES,
+    MOST_VALUES,
+    NOT_UTF8,
+    TOO_DEEP,
+    TOO_LARGE,
+    Gap,
+    Row,
+    too_deep,
+    too_large,
+)
 from prmtrain.errors import InputError
 
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -51,7 +63,7 @@ def parse(text: str) -> Any:
 def _line_rows(lines: Iterator[tuple[int, bytes]], stream: IO[bytes], name: str) -> Iterator[Row]:
     gap = Gap(name)
     for number, line in lines:
-        if len(line) > MOST_ROW_BYTES:
+        if len(line) > MOST_VALUES and too_large(line):
             yield Row(None, name, number, fault=TOO_LARGE, text=line[:_SHOWN].decode(errors="backslashreplace"))
             _skip_rest(line, stream, f"{name}, line {number}")
             continue
@@ -96,7 +108,7 @@ class _Document:
         self._stream, self._name, self._utf8 = stream, name, codecs.getincrementaldecoder("utf-8")()
         self._text, self._at, self._line, self._ended = "", 0, line, False
         self._column = 0  # the characters of the text's first line that have been let go
-        self._add(first)
+        self._first = io.BytesIO(first)  # it may be a whole array
 
     def rows(self) -> Iterator[Row]:
         if in_array := self._next() == "[":
@@ -124,11 +136,13 @@ class _Document:
             self._at, self._line = space.end(), self._line + lines
             if self._at < len(self._text) or self._ended:
                 return self._text[self._at : self._at + 1]
-            self._add(self._stream.read(_BLOCK))
+            self._read(_BLOCK)
 
     def _row(self, item: int) -> Row:
         end = self._end_of_value()
         text, line = self._text[self._at : end], self._line
+        if too_large(text):
+            raise InputError(f"{self._name}, line {line}: {TOO_LARGE}.")
         self._at, self._line = end, line + text.count("\n")
         try:
             return Row(_parse_quickly(text), self._name, line, item=item)
@@ -140,18 +154,20 @@ class _Document:
             near_end = len(self._text) - _LONGEST_WORD
             try:
                 end = _MEASURER.raw_decode(self._text, self._at)[1]
-                if end - self._at <= MOST_ROW_BYTES and (end < near_end or self._ended):
+                if end < near_end or self._ended:
                     return end
             except json.JSONDecodeError as error:
                 if self._ended or (error.pos < near_end and not error.msg.startswith("Unterminated")):
                     raise self._broken(error) from None
             except RecursionError:
                 raise InputError(f"{self._name}, line {self._line}: {TOO_DEEP}.") from None
-            if (held := len(self._text) - self._at) > MOST_ROW_BYTES + _LONGEST_WORD or self._ended:
+            if too_large(self._text[self._at : max(near_end, 0)]):
                 raise InputError(f"{self._name}, line {self._line}: {TOO_LARGE}.")
-            self._add(self._stream.read(max(_BLOCK, min(held, MOST_ROW_BYTES - held))))
+            held = len(self._text) - self._at
+            self._read(max(_BLOCK, min(held, MOST_ROW_BYTES - held)))
 
-    def _add(self, block: bytes) -> None:
+    def _read(self, size: int) -> None:
+        block = self._first.read(size) or self._stream.read(size)
         start = self._text.rfind("\n", 0, self._at) + 1
         self._column = self._at - start + (0 if start else self._column)
         self._text, self._at, self._ended = self._text[self._at :], 0, not block

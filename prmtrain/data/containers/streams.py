@@ -16,6 +16,7 @@ UNPACKING_ERRORS = (EOFError, OSError, lzma.LZMAError, zlib.error)
 
 # pzstd begins with a frame that is to be skipped.
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
+_LONE_RETURN = re.compile(r"[^\r\n]*+\r++(?!\n)")  # at the end of the first line
 _OPENERS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d(1AY|\x17rE)": bz2.open, rb"\xfd7zXZ\0": lzma.open}
 
 
@@ -96,8 +97,9 @@ def as_utf8(stream: io.BufferedReader) -> io.BufferedReader:
     """Without a byte-order mark, and with a line feed in each line's end."""
     head = stream.peek()
     encoding = json.detect_encoding(head)
-    if encoding.startswith("utf-8") and (b"\n" in head or b"\r" not in head):
+    lone_returns = _LONE_RETURN.match(head.decode(encoding, "ignore")) is not None
+    if encoding.startswith("utf-8") and not lone_returns:
         stream.read(3 if encoding == "utf-8-sig" else 0)
         return stream
-    text = io.TextIOWrapper(stream, encoding, newline="" if b"\n" in head else None)
+    text = io.TextIOWrapper(stream, encoding, newline=None if lone_returns else "")
     return io.BufferedReader(_Encoded(text), 4 * BLOCK)

@@ -1,4 +1,4 @@
-"""CSV and TSV. The first line names the columns, and a comma, a tab or a semicolon parts them."""
+"""CSV and TSV. The first line names the columns, and a comma, a tab, a semicolon or a bar parts them."""
 
 import csv
 import re
@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from typing import IO, Any
 
-from prmtrain.data.containers.base import CUT_OFF, MOST_ROW_BYTES, NOT_UTF8, TOO_LARGE, Gap, Row
+from prmtrain.data.containers.base import CUT_OFF, MOST_LINES, MOST_ROW_BYTES, NOT_UTF8, TOO_LARGE, Gap, Row, too_large
 from prmtrain.errors import InputError, brief
 
 DELIMITERS = "\t,;|"
-_STATED_DELIMITER = re.compile(r"sep=(.)\s*")  # Excel's line above the header
+_STATED_DELIMITER = re.compile(r"sep=.\s*")  # Excel's line above the header
 
 CellReader = Callable[[str], Any]
 
@@ -27,7 +27,7 @@ class _Lines:
     def __iter__(self) -> Iterator[str]:
         while line := self._stream.readline(MOST_ROW_BYTES + 1 - self._size):
             self._size += len(line)
-            if self._size > MOST_ROW_BYTES:
+            if self._size > MOST_ROW_BYTES or len(self.held) == MOST_LINES or too_large(line):
                 raise InputError(f"{self._name}, line {self.start}: {TOO_LARGE}. Is a quotation mark not closed?")
             self.held.append(line.decode(errors="surrogateescape"))
             # What turned the rows' line ends into CRLF did the same to those inside a cell.
@@ -70,13 +70,11 @@ def _records(lines: _Lines, name: str) -> Iterator[tuple[int, str, list[str]]]:
     else:
         return
     lines.crlf = first.endswith("\r\n")
-    if stated := _STATED_DELIMITER.fullmatch(first):
+    if _STATED_DELIMITER.fullmatch(first):
         lines.take()
-    delimiter = stated[1] if stated and stated[1] in DELIMITERS else max(DELIMITERS, key=_unquoted(first).count)
-    if not stated and delimiter not in _unquoted(first):
-        delimiter = "\t" if ".tsv" in name.lower() else ","
+        first = next(source, "")
     try:
-        for cells in csv.reader(source if stated else chain([first], source), delimiter=delimiter, strict=True):
+        for cells in csv.reader(chain([first], source), **_dialect(first, name)):
             number, text = lines.take()
             if any(cell.strip() for cell in cells):
                 yield number, text, [cells[0].removeprefix("\ufeff"), *cells[1:]]
@@ -89,8 +87,12 @@ def _records(lines: _Lines, name: str) -> Iterator[tuple[int, str, list[str]]]:
         raise InputError(f"{name}, line {lines.start}: {fault}.") from None
 
 
-def _unquoted(line: str) -> str:
-    return "".join(line.split('"')[::2])
+def _dialect(header: str, name: str) -> dict[str, Any]:
+    """From the header alone, since the commas of lists in the rows would mislead `csv.Sniffer`."""
+    bare = '"'.join(header.split('"')[::2])
+    delimiter = max(("\t" if ".tsv" in name.lower() else ",") + DELIMITERS, key=bare.count)
+    spaced = bare.count(f"{delimiter} ") == bare.count(delimiter) > 0
+    return {"delimiter": delimiter, "skipinitialspace": spaced, "strict": True}
 
 
 def _header(cells: list[str], origin: str) -> list[str]:
