@@ -27,7 +27,7 @@ def test_help_does_not_import_torch(command):
         (["train", "quickstart", "data.nuetral=class"], "Did you mean 'data.neutral'"),
         (["convert", "missing.jsonl"], "no such file"),
         (["convert", "~no-such-user/rows.jsonl"], "no such file"),
-        (["convert", "demo:arithmetic", "data.neutral=class"], "no effect on `convert`"),
+        (["convert", "demo:arithmetic", "data.seed=1"], "no effect on `convert`"),
         (["convert", "demo:arithmetic", "--output", "."], "it is a folder"),
         (["inspect", "demo:arithmetic"], "give --model"),
     ],

@@ -224,7 +224,7 @@ def test_a_file_may_hold_several_theorems(cli, tmp_path):
     ("content", "message"),
     [
         (b"", "there is no `theorem` or `lemma`"),
-        (f"(* é *) {THEORY}".encode("latin-1"), "not UTF-8 text"),
+        (f"(* é *) {THEORY}".encode("latin-1"), "it is not UTF-8 text"),
         (THEORY.removesuffix("qed\n").encode(), "the proof that opens on line 6 has no `qed`"),
         (b"(*" * 100_000, "the comment that opens on line 1 is never closed"),
         (b'\nlemma "x', "the quotation that opens on line 2 is never closed"),

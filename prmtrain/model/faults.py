@@ -34,7 +34,8 @@ def explain(error: Exception, part: str, name: str, folder: Path, revision: str 
         return f"{start}: its pickle is damaged, or holds more than tensors and could run code. Use safetensors."
     if "trust_remote_code=True" in str(error):
         return (
-            f"{start}: it needs code of its own. Read that code, and if you trust it set model.trust_remote_code=true."
+            f"{start}: it needs code of its own. Read that code, and if you trust it set model.trust_remote_code=true. "
+            "To use such a model as a policy, serve it."
         )
     if local:
         return f"{start}: {first_line(error)}"
