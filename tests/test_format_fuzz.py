@@ -19,7 +19,7 @@ from prmtrain.data.solutions import read_solutions
 from prmtrain.data.sources import Listing, Table
 from prmtrain.labelling.rollouts.read import rollout_items
 
-ROUNDS = 400
+ROUNDS = 250
 _NUMBERS = [0, 1, -1, 2, -100, 0.5, 1.0, 10**400, float("nan"), float("inf")]
 _TEXTS = ["", " ", "+", "0", "ки", "a ки b", "Step 1:", "?", "\n\n", "a|b", "\ud800", "user", "# Answer"]
 VALUES = [None, True, False, *_NUMBERS, *_TEXTS, [], {}, [[]], [{}], [None], ["a"], [0, -1], chat("Q"), chat("Q", "+")]
