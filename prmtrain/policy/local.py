@@ -17,6 +17,7 @@ import transformers
 
 from prmtrain.config.load import read_yaml
 from prmtrain.encoding.pieces import PieceTokenizer
+from prmtrain.encoding.templates import chat_text
 from prmtrain.errors import InputError
 from prmtrain.files import RECIPE_FILE, user_path
 from prmtrain.model.architecture import available_heads
@@ -49,6 +50,8 @@ class LocalPolicy:
         self._chat = _tuned_for_chat(source) if settings.chat is None else settings.chat
         if self._chat and not tokenizer.chat_template:
             raise InputError(f"{source.name} has no chat template. Use --no-chat.")
+        if self._chat:  # a faulty template is the model's fault, and no problem's
+            chat_text(tokenizer, [("user", "?")], prompt=True)
         self._start = [] if self._chat else PieceTokenizer(tokenizer).bos_ids()
         self._device = default_device()
         transformers.logging.disable_progress_bar()  # it would break ours
@@ -76,8 +79,7 @@ class LocalPolicy:
     def _encode(self, prompt: Prompt) -> tuple[int, ...]:
         """The question and the reply are tokenised apart, as `prmtrain sft` does."""
         if self._chat:
-            turns = [{"role": "user", "content": self._settings.question(prompt.problem)}]
-            question = str(self._tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+            question = chat_text(self._tokenizer, [("user", self._settings.question(prompt.problem))], prompt=True)
         else:
             question = self._settings.plain_text(prompt.problem)
         texts = [question, prompt.prefix, f"{prompt.prefix}A"]
