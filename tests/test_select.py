@@ -118,9 +118,11 @@ def test_a_bad_sample_stops_the_command_or_is_skipped(select, tmp_path, change, 
         (("--overall", 1, "--wrong-share", 80), "not a number from 0 to 1"),
         (("--overall", 1, "--strategy", "uncertain", "--wrong-share", 0), "no effect"),
         (("--overall", 1, "--on-invalid", "skip"), "no sample is left"),
+        (("--overall", 1, "--output", "in.jsonl"), "is also an input"),
     ],
 )
-def test_a_mistake_exits_2(select, flags, message):
+def test_a_mistake_exits_2(select, tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
     result = select([sample("a", 0.5, None)], *flags)
     assert (result.code, result.out) == (2, "")
     assert message in result.err

@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import closing
 
 from prmtrain.commands.inputs import add_input_arguments, input_settings
+from prmtrain.commands.label.options import protect
 from prmtrain.commands.numbers import at_least, number
 from prmtrain.data.read import describe_counts, read_source
 from prmtrain.errors import InputError
@@ -46,6 +47,7 @@ def run(arguments: Namespace) -> None:
     if given and arguments.strategy == "uncertain":
         raise InputError("--wrong-share and --aggregate have no effect with --strategy uncertain.")
     rule = Rule(arguments.per_problem or arguments.overall, bool(arguments.per_problem), arguments.strategy, **given)
+    protect(arguments, [arguments.input])
     data = input_settings(arguments).data
     counts: Counter[str] = Counter()
     traces = read_source(data.train[0], counts, on_invalid=data.on_invalid, options=data.prm800k)

@@ -73,7 +73,7 @@ def _balance(rows: Iterable[EncodedTrace], traces: Sequence[Trace]) -> dict[str,
     for row in rows:
         labels = traces[row.trace].labels
         for step in row.steps.tolist():
-            kind = class_of(labels[step])  # type: ignore[arg-type]
+            kind = class_of(labels[step])
             by_range[(step, step) if step < _SINGLE_STEPS else _octave(step)][kind] += 1
             last[kind] += step == len(labels) - 1
     return {
