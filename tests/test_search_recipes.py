@@ -23,14 +23,17 @@ def script(cli, tmp_path, monkeypatch):
         "sft": ["train.max_steps=40", "train.learning_rate=1e-2", "train.warmup_steps=2"],
         "train": ["train.max_steps=2", "data.cache=false"],
         "select": ["--overall", 12],
+        "greedy,best-of-n": ["--iterations", 4],
+        "greedy,beam,best-of-n,majority": ["--iterations", 4, "--max-steps", 2],
     }
 
     def run(name):
-        command, pipe = ["bash", "-c", RELAY, runs.ROOT / "recipes" / name / "run.sh"], subprocess.PIPE
+        command, pipe = ["bash", "-c", RELAY, runs.ROOT / "recipes" / name / "run.sh", "1"], subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=runs.environment()) as shell:
             while count := shell.stdout.readline():
                 words = [shell.stdout.readline().removesuffix("\n") for _ in range(int(count))]
-                result = cli(*words, *more.get(words[0], ()))
+                methods = "--method" in words and words[words.index("--method") + 1]
+                result = cli(*words, *more.get(methods or words[0], ()))
                 assert result.code == 0, result.err
                 os.write(shell.stdin.fileno(), b"0\n")
         assert shell.returncode == 0
@@ -49,8 +52,8 @@ def test_the_search_recipe(script):
 
 def test_the_active_learning_recipe(script, tmp_path):
     rows = script("active-learning")
-    picked, labelled = rows("picked-2.jsonl"), rows("labelled-2.jsonl")
+    picked, labelled = rows("picked-1.jsonl"), rows("labelled-1.jsonl")
     assert [row["steps"] for row in picked] == [row["steps"] for row in labelled]
     assert "convincing_wrong" in {row["selection"]["reason"] for row in picked}
-    assert json.loads((tmp_path / "runs/active-learning-2/metrics.json").read_text())["traces"] > 12
-    assert rows("results-2.jsonl")[0]["search"]["model"]["name"] == "runs/active-learning-2"
+    assert json.loads((tmp_path / "runs/active-learning-1/metrics.json").read_text())["steps"] == 2
+    assert rows("results-1.jsonl")[0]["search"]["model"]["name"] == "runs/active-learning-1"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sample, select, label and retrain, twice. Everything goes into runs/ in the current folder.
+# Sample, select, label and retrain: run.sh [ROUNDS]. Everything goes into runs/ in the current folder.
 set -euo pipefail
 here=$(dirname "$0")
 data=runs/active-learning-data
@@ -15,13 +15,13 @@ prmtrain train quickstart train.output_dir=runs/active-learning-0
 model=runs/active-learning-0
 measure 0
 
-for round in 1 2; do
-  prmtrain search demo:arithmetic --split train --model "$model" "${policy[@]}" --seed $round \
-    --method best-of-n --samples 6 --output $data/best-$round.jsonl --samples-output $data/samples-$round.jsonl
-  prmtrain select $data/samples-$round.jsonl --overall 1500 --output $data/picked-$round.jsonl
-  prmtrain label rollouts $data/picked-$round.jsonl "${policy[@]}" --search binary --rollouts 4 \
-    --output $data/labelled-$round.jsonl
-  prmtrain train "$here/recipe.yaml" model.name_or_path="$model" train.output_dir=runs/active-learning-$round
+for round in $(seq "${1:-2}"); do
+  prmtrain search demo:arithmetic --split train --model "$model" "${policy[@]}" --seed "$round" \
+    --method best-of-n --samples 6 --output "$data/best-$round.jsonl" --samples-output "$data/samples-$round.jsonl"
+  prmtrain select "$data/samples-$round.jsonl" --overall 1500 --output "$data/picked-$round.jsonl"
+  prmtrain label rollouts "$data/picked-$round.jsonl" "${policy[@]}" --search binary --rollouts 4 \
+    --output "$data/labelled-$round.jsonl"
+  prmtrain train "$here/recipe.yaml" model.name_or_path="$model" "train.output_dir=runs/active-learning-$round"
   model=runs/active-learning-$round
-  measure $round
+  measure "$round"
 done
