@@ -203,6 +203,7 @@ def test_an_array_is_the_same_wherever_its_blocks_end(values, indent, block):
         ('{"error":"Invalid username or password."}\n', "server's error message"),
         (JSONL[:-9], "line 3: .*was cut off. Download or write it again"),
         (JSONL.encode()[: JSONL.encode().index("😀".encode()) + 2], "line 1: .*was cut off"),
+        (JSONL[:-9] + "\n", "line 3: .*ends before the row does"),
         (TEXTS["array"][:-30], "was cut off"),
         (TEXTS["csv"][:-15], "line 5: a quotation mark is not closed, or .*cut off"),
         (TEXTS["csv"][:-6], r"line 5 \(row 3\): the row has 4 cells for 5 columns: .*cut off"),

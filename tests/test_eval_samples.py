@@ -174,7 +174,7 @@ def test_absurd_values_are_refused_and_odd_text_is_written(evaluate, trained):
     assert "no problem has more than 2" in evaluate(rows, "--samples", 10**12).err
     assert "finite number" in evaluate(pool("P", [True], prm_score=10**400)).err
     run = evaluate(rows, "--model", trained(), "--by", "knid", name="early")
-    assert ("Did you mean 'kind'" in run.err, list(run.folder.iterdir())) == (True, [])
+    assert ("Did you mean 'kind'" in run.err, run.folder.exists()) == (True, False)
 
 
 def test_space_between_digits_is_part_of_an_answer():

@@ -208,13 +208,13 @@ def test_a_mistake_exits_2(cli, tmp_path, monkeypatch, row, arguments, message):
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="later releases pickle deeper")
-def test_a_row_too_deep_for_a_worker_is_skipped_and_a_worked_answer_gives_its_box(cli, tmp_path):
+def test_a_row_too_deep_is_skipped_and_a_worked_answer_gives_its_box(cli, tmp_path):
     row = json.dumps({"problem": "P p=1", "answer": r"Half of 2 is \boxed{1}."})
     (tmp_path / "in.jsonl").write_text(f'{row[:-1]}, "deep": {"[" * 800}{"]" * 800}}}\n{row}')
     with stub_server.serve(reply) as server:
         how = ("--policy", server.url, "--samples", 1, "--workers", 1, "--on-invalid", "skip")
         result = cli("label", "rollouts", tmp_path / "in.jsonl", *how)
-    assert "line 1: it is nested too deeply" in result.err
+    assert "line 1: nested too deeply" in result.err
     assert [(row["gold_answer"], row["labels"]) for row in tiny.parse_jsonl(result.out)] == [("1", [True])]
 
 

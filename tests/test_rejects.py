@@ -1,5 +1,6 @@
 """Skipped rows reach the rejects file, and a command that fails leaves its outputs as they were."""
 
+import io
 import json
 import re
 import stat
@@ -122,3 +123,10 @@ def test_a_labeller_rejects_rows(cli, mixed, tmp_path):
     mixed.write_text(mixed.read_text() + "{oops\n")
     assert cli("label", "logic", mixed, *SKIP, "--workers", 1, "--output", tmp_path / "out").code == 0
     assert rejected(tmp_path / "out.rejects") == ["{oops"]
+
+
+def test_training_from_standard_input(train, monkeypatch):
+    text = "".join(json.dumps(row) + "\n" for row in [BAD, *branching_rows()])
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+    run = train("data.train=-", "data.on_invalid=skip")
+    assert (run.metrics["traces"], rejected(run.folder / "rejects.jsonl")) == (12, [BAD])

@@ -55,7 +55,7 @@ def file_rows(
     """The rows of a file, which messages call `name`. `reader_of` says how each column of a text table is read."""
     packed = None
     try:
-        with file.open() if isinstance(file, streams.Pipe) else io.BufferedReader(io.FileIO(file), 2**16) as stream:
+        with streams.opened(file) as stream:
             if kind := _arrow_kind(stream):
                 from prmtrain.data.containers.arrow import arrow_rows
 

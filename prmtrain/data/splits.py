@@ -107,7 +107,7 @@ def _hub_fault(error: BaseException | None, source: Source) -> str:
     from datasets.exceptions import DatasetNotFoundError
     from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RevisionNotFoundError
 
-    causes = []
+    causes: list[BaseException] = []
     while error is not None and len(causes) < 10:
         causes.append(error)
         error = error.__cause__ or error.__context__

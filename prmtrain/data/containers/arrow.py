@@ -41,8 +41,7 @@ def _parquet(stream: IO[bytes], name: str) -> tuple[Any, Iterator[Any]]:
     """Sizes are judged from the file's index, before anything is unpacked."""
     file, first, largest = pyarrow.parquet.ParquetFile(stream), 1, 1
     for group in map(file.metadata.row_group, range(file.num_row_groups)):
-        columns = [*map(group.column, range(group.num_columns))]
-        size = sum(max(column.total_uncompressed_size, 8 * column.num_values) for column in columns)
+        size = group.total_byte_size  # asking for a damaged column's own figures would abort the process
         if size > MOST_ROW_BYTES * max(group.num_rows, 1):
             raise InputError(f"{name}, row {first} or one soon after it: {TOO_LARGE}.")
         first, largest = first + group.num_rows, max(largest, size)

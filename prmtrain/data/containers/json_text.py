@@ -84,6 +84,8 @@ def _refused_row(line: bytes, name: str, number: int, cut_off: bool) -> Row:
         return Row(parse(line.decode().rstrip()), name, number)
     except json.JSONDecodeError as error:
         fault = _syntax_fault(error, error.colno)
+        if _is_beginning(error.doc):
+            fault += ". The line ends before the row does: it was cut off, or a line break in it is not escaped"
     except UnicodeDecodeError:
         fault = NOT_UTF8
     except InputError as error:

@@ -9,6 +9,7 @@ import re
 import tempfile
 import weakref
 import zlib
+from pathlib import Path
 from typing import IO, Any
 
 BLOCK = 2**16
@@ -28,9 +29,6 @@ class Pipe:
         weakref.finalize(self, self._copy.close)
         if owned:
             weakref.finalize(self, stream.close)
-
-    def open(self) -> io.BufferedReader:
-        return io.BufferedReader(_PipeReader(self), BLOCK)
 
     def read_at(self, place: int, size: int) -> bytes:
         self.fill(place + size)
@@ -80,6 +78,11 @@ class _Encoded(io.RawIOBase):
         block = self._text.read(len(buffer) // 4).encode()  # a character has at most four bytes
         buffer[: len(block)] = block
         return len(block)
+
+
+def opened(file: Path | Pipe) -> io.BufferedReader:
+    raw: Any = _PipeReader(file) if isinstance(file, Pipe) else io.FileIO(file)
+    return io.BufferedReader(raw, BLOCK)
 
 
 def unpacked(stream: io.BufferedReader) -> io.BufferedReader | None:

@@ -115,7 +115,7 @@ def _fields(cells: list[str], header: list[str], readers: Mapping[str, CellReade
             f"the row has {len(cells)} cells, but the first line names {len(header)}: {brief(header)}. "
             "Put the columns' names first, and quote each cell that holds the separator"
         )
-    fields = {}
+    fields: dict[str, Any] = {}
     for place, (column, cell) in enumerate(zip(header, cells, strict=False)):
         if not column and place and cell.strip():
             raise InputError(f"column {place + 1} holds {brief(cell)}, but has no name in the first line")
