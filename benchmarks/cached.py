@@ -27,19 +27,18 @@ CONTENDERS = {
 
 
 def searches(traces: list[Trace]) -> Iterator[list[list[Trace]]]:
-    """For each problem that has one, the rounds of a search: at each step, the next one and three alternatives."""
-    children: dict[tuple[str, ...], dict[str, None]] = defaultdict(dict)
+    """The rounds of a search along each long solution. Where a step has too few alternatives, other steps fill in."""
+    children: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for trace in traces:
         for at, step in enumerate(trace.steps[:STEPS]):
-            children[trace.problem, *trace.steps[:at]][step] = None
+            children[trace.problem, *trace.steps[:at]].append(step)
     for trace in {trace.problem: trace for trace in traces if len(trace.steps) >= STEPS}.values():
-        paths = [trace.steps[:at] for at in range(STEPS)]
-        options = [[*dict.fromkeys([trace.steps[len(path)], *children[trace.problem, *path]])] for path in paths]
-        if min(map(len, options)) >= CANDIDATES:
-            yield [
-                [Trace(trace.problem, [*path, step], id="search") for step in steps[:CANDIDATES]]
-                for path, steps in zip(paths, options, strict=True)
-            ]
+        rounds = []
+        for at in range(STEPS):
+            path, others = trace.steps[:at], trace.steps[at:] + trace.steps[:at]
+            steps = [*dict.fromkeys([trace.steps[at], *children[trace.problem, *path], *others])][:CANDIDATES]
+            rounds.append([Trace(trace.problem, [*path, step], id="search") for step in steps])
+        yield rounds
 
 
 def run(arguments: Namespace, folder: Path) -> None:

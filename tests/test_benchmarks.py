@@ -7,7 +7,7 @@ import pytest
 import runs
 import tiny
 
-from benchmarks import contenders, quality, speed
+from benchmarks import cached, contenders, quality, speed
 from benchmarks.raw_rows import write_raw_rows
 from benchmarks.workloads import WORKLOADS, as_trained, every_prefix, save_rows
 from prmtrain import Trace, read_traces
@@ -46,6 +46,13 @@ def test_a_slow_contender_is_not_repeated(monkeypatch, tmp_path):
     monkeypatch.setattr(speed, "apart", lambda _, name, job: (contenders.Epoch(700 if name == "trl" else 1, 1), 1))
     done = speed._race(WORKLOADS["unbranched"], contenders.Job(*[tmp_path] * 3, 1, (), None), 3, 600)
     assert {name: len(own) for name, own in done.items()} == {"tree": 3, "rows": 3, "trl": 1}
+
+
+def test_a_search_is_scored_along_its_solution_with_four_candidates_a_step():
+    steps = [*"abcdefghijk"]
+    (rounds,) = cached.searches([Trace("P", ["a", "other"]), Trace("P", steps), Trace("Q", steps[:9])])
+    assert [[trace.steps[-1] for trace in rounds[at]] for at in (1, 9)] == [["b", "other", "c", "d"], [*"jkab"]]
+    assert [{trace.steps[:-1] for trace in each} for each in rounds] == [{tuple(steps[:at])} for at in range(10)]
 
 
 def test_every_prefix_trains_its_last_step():
