@@ -16,6 +16,13 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files start first, so that no worker is left alone with one at the end."""
+    slow = ["distributed", "sweep", "resume", "shipped", "quickstart", "search_recipes", "export", "cache"]
+    places = {f"test_{name}.py": place for place, name in enumerate(slow)}
+    items.sort(key=lambda item: places.get(item.path.name, len(slow)))
+
+
 def pytest_collection_finish():
     """Trainer collects garbage in every run, and walking the imported libraries outlasts a tiny model's steps."""
     gc.freeze()
