@@ -26,6 +26,7 @@ from prmtrain.commands import (
 from prmtrain.commands.recipes import refuse_flags
 from prmtrain.config.load import without_dashes
 from prmtrain.errors import InputError, suggest
+from prmtrain.files import reserved_stdout
 
 _COMMANDS = {
     "train": train,
@@ -49,7 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _notes_on_stderr(), inputs.recording_rejects(arguments):
-            _COMMANDS[arguments.command].run(arguments)
+            with reserved_stdout():
+                _COMMANDS[arguments.command].run(arguments)
             sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -8,7 +8,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -21,6 +21,8 @@ LOG_FILE = "log.jsonl"
 
 LFS_POINTER = b"version https://git-lfs"  # how a file begins that Git LFS has not fetched
 MOST_TEXT_BYTES = 2**24
+
+_reserved: list[TextIO] = []  # standard output, while `sys.stdout` is not
 
 
 def user_path(path: str | Path) -> Path:
@@ -46,10 +48,26 @@ def read_text(path: Path, errors: str = "strict") -> str:
 
 
 @contextmanager
+def reserved_stdout() -> Iterator[None]:
+    """Only `show` and `open_output` reach standard output. What libraries print, some on import, goes to stderr."""
+    _reserved.append(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _reserved.pop()
+
+
+def show(result: str) -> None:
+    with open_output(None) as stream:
+        print(result, file=stream)
+
+
+@contextmanager
 def open_output(path: str | Path | None) -> Iterator[TextIO]:
     """Open `path` for writing, or standard output for None or "-". The file appears only if the block succeeds."""
     if path is None or path == "-":
-        yield sys.stdout
+        yield _reserved[-1] if _reserved else sys.stdout
         return
     target = user_path(path)
     if target.is_dir() or str(path).endswith("/"):

@@ -44,3 +44,13 @@ def test_a_closed_pipe_is_not_a_crash():
         assert json.loads(process.stdout.readline())["steps"]
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+def test_what_a_library_prints_is_kept_off_stdout(cli, rows_file, monkeypatch):
+    """As transformers does on import, when WANDB_MODE is offline."""
+    from prmtrain.data.parse import Parser
+
+    monkeypatch.setattr(Parser, "report", lambda _: print("a library's note"))
+    rows, report = cli("convert", rows_file), cli("inspect", rows_file, "--model", "demo:tiny", "--json")
+    assert json.loads(report.out)["traces"] == len([*map(json.loads, rows.out.splitlines())]) > 0
+    assert "a library's note" in rows.err and "a library's note" in report.err

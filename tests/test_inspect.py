@@ -48,6 +48,15 @@ def test_inspect_predicts_training(cli, train, rows_file):
         assert report[key] == run.metrics[key]
 
 
+def test_a_source_of_the_recipe_is_read_as_the_recipe_states(inspect, tmp_path):
+    source = {"path": "./rows", "zero_means": "neutral", "columns": {"labels": "marks"}}
+    (tmp_path / "mine.yaml").write_text(json.dumps({"data": {"train": source, "neutral": "class"}}))
+    rows = [{"problem": "P", "steps": ["a", "b"], "marks": [1, 0]}]
+    assert inspect(rows, "--recipe", "mine.yaml")[0]["labels"] == {"wrong": 0, "correct": 1, "neutral": 1}
+    stated = inspect(rows, "--recipe", "mine.yaml", "--zero-means", "wrong")[0]
+    assert stated["labels"] == {"wrong": 1, "correct": 1, "neutral": 0}
+
+
 def test_inspect_on_unlabelled_data(cli, tmp_path):
     path = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"problem": "P", "steps": ["a"]}])
     result = cli("inspect", path, "--model", "demo:tiny")

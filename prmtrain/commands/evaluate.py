@@ -17,7 +17,7 @@ from prmtrain.config.section import validate
 from prmtrain.config.spec import SPEC_FILE, PRMSpec
 from prmtrain.data.sources import Listing, list_source
 from prmtrain.errors import InputError
-from prmtrain.files import drafted_files, user_path
+from prmtrain.files import drafted_files, show, user_path
 from prmtrain.types import AGGREGATES, THRESHOLD
 
 logger = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ def run(arguments: Namespace) -> None:
         spec = spec.model_copy(update={"temperature": spec.temperature * (result.settings.temperature or 1)})
         spec.save(user_path(path))
         logger.info("Saved a temperature of %.4g in %s.", spec.temperature, path)
-    print(f"{as_text(results)}\n\nThe report is {folder / 'report.html'}")
+    show(f"{as_text(results)}\n\nThe report is {folder / 'report.html'}")
 
 
 def _check(arguments: Namespace, neutral: str | None) -> None:

@@ -5,7 +5,7 @@ from typing import get_args
 
 from prmtrain.commands.models import add_model_arguments, model_sources
 from prmtrain.config.recipe import DType, Recipe
-from prmtrain.files import user_path
+from prmtrain.files import show, user_path
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -23,4 +23,4 @@ def run(arguments: Namespace) -> None:
     gap = export(
         source, user_path(arguments.output_dir), babelscape=arguments.format == "babelscape", dtype=arguments.dtype
     )
-    print(f"Exported to {arguments.output_dir}. Reloaded, its scores differ by at most {gap:.1e}.")
+    show(f"Exported to {arguments.output_dir}. Reloaded, its scores differ by at most {gap:.1e}.")

@@ -1,12 +1,16 @@
 """Check data before training: labels, lengths, repeats, overlap, memory, and what the model will read."""
 
 import json
+import logging
 from argparse import ArgumentParser, Namespace
 
-from prmtrain.commands.inputs import add_input_arguments, input_settings
-from prmtrain.config.recipe import Source
+from prmtrain.commands.inputs import add_input_arguments, given_settings, input_settings
+from prmtrain.config.recipe import Recipe, Source
 from prmtrain.config.section import validate
 from prmtrain.errors import InputError
+from prmtrain.files import show, user_path
+
+logger = logging.getLogger(__name__)
 
 _DATA_KEYS = (
     "neutral",
@@ -35,6 +39,8 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     recipe = input_settings(arguments, arguments.recipe)
+    if arguments.recipe is not None:
+        recipe = _read_as_in(given_settings(arguments, arguments.recipe), recipe)
     if arguments.model is not None:
         recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"name_or_path": arguments.model})})
     if recipe.model.name_or_path is None:
@@ -45,4 +51,16 @@ def run(arguments: Namespace) -> None:
     from prmtrain.training.inspection_text import describe_inspection
 
     report = inspect_data(recipe, held)
-    print(json.dumps(report, indent=2) if arguments.json else describe_inspection(report))
+    show(json.dumps(report, indent=2) if arguments.json else describe_inspection(report))
+
+
+def _read_as_in(stated: Recipe, recipe: Recipe) -> Recipe:
+    """An input that is one of the recipe's own sources is read as training would read it, unless a flag differs."""
+    (given,) = recipe.data.train
+    for source in (*stated.data.train, *stated.data.eval):
+        same = user_path(source.path).resolve() == user_path(given.path).resolve()
+        if same and given.split in (None, source.split) and given.subset in (None, source.subset):
+            logger.info("Reading %s as the recipe's source states.", given.path)
+            source = source.model_copy(update=given.model_dump(exclude_defaults=True))
+            return recipe.model_copy(update={"data": recipe.data.model_copy(update={"train": (source,)})})
+    return recipe

@@ -2,10 +2,8 @@
 
 import logging
 import os
-import sys
 from argparse import ArgumentParser, Namespace
 from collections import Counter
-from contextlib import redirect_stdout
 
 from prmtrain.commands.inputs import add_input_arguments, input_settings
 from prmtrain.commands.models import SCORING_KEYS, add_model_arguments, load_prm, model_sources
@@ -37,10 +35,7 @@ def run(arguments: Namespace) -> None:
     traces = list(read_source(listing, counts, on_invalid=data.on_invalid, options=data.prm800k))
     require_steps(traces, listing.source.path)
     output = arguments.output if os.environ.get("RANK", "0") == "0" else os.devnull
-    with (
-        open_output(output) as stream,
-        redirect_stdout(sys.stderr),
-    ):  # opened first, so that a bad path wastes no scoring
+    with open_output(output) as stream:  # opened first, so that a bad path wastes no scoring
         prm = load_prm(model_sources([arguments.model], arguments, settings, [listing])[0], arguments, settings)
         scored = prm.score_traces(traces, aggregate=arguments.aggregate, on_invalid=data.on_invalid, progress=True)
         counts["overlong_traces_skipped"] = len(traces) - len(scored)

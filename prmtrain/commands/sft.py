@@ -1,11 +1,10 @@
 """Tune a language model on worked solutions, to be a policy or the base of a PRM."""
 
-import sys
 from argparse import ArgumentParser, Namespace
-from contextlib import redirect_stdout
 
 from prmtrain.commands.recipes import add_recipe_arguments, given_recipe
 from prmtrain.config.load import SFT_FILE, load_sft_recipe
+from prmtrain.files import show
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -14,10 +13,10 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     recipe = given_recipe(arguments, load_sft_recipe)
-    with redirect_stdout(sys.stderr):  # DeepSpeed and the trackers print their notes
-        from prmtrain.training.report import describe_run
-        from prmtrain.training.sft import tune
 
-        if (metrics := tune(recipe)) is None:
-            return
-    print(describe_run(metrics, recipe.train.output_dir))
+    from prmtrain.training.report import describe_run
+    from prmtrain.training.sft import tune
+
+    if (metrics := tune(recipe)) is None:
+        return
+    show(describe_run(metrics, recipe.train.output_dir))

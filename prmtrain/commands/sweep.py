@@ -5,7 +5,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 from prmtrain.config.load import SWEEP_FILE, bundled_recipes
 from prmtrain.errors import InputError
-from prmtrain.files import user_path
+from prmtrain.files import show, user_path
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> None:
     recipe = base_recipe(sweep, arguments.recipe, arguments.overrides)
     options = {key: getattr(arguments, key) for key in ("count", "seed", "retry_failed")}
     if (report := run_sweep(sweep, recipe, user_path(arguments.output_dir), launcher, **options)) is not None:
-        print(report)
+        show(report)
 
 
 def _positive(text: str) -> int:
