@@ -8,6 +8,7 @@ from tiny import parse_jsonl, write_jsonl
 
 from prmtrain import InputError, Trace, read_traces
 from prmtrain.config.recipe import Source
+from prmtrain.data.bare import problem_texts
 from prmtrain.data.solutions import read_solutions
 from prmtrain.data.sources import list_source
 from prmtrain.labelling.rollouts.read import rollout_items
@@ -69,6 +70,68 @@ def test_our_own_spelling_wins_and_other_fields_keep_theirs(read):
     assert read({"problem": "Q", "steps": AB, "messages": chat("a", "+")})[0].labels == (None, None)
 
 
+@pytest.mark.parametrize(
+    ("row", "others", "labels"),
+    [
+        ({"problem": "Q", "steps": AB, "labels": LABELS}, {"Correct": 0.5, "Format Version": "v2"}, LABELS),
+        ({"problem": "Q", "steps": AB}, {"mistake_index": None}, [None, None]),
+        ({"question": "Q", "steps": AB}, {"ground_truth": "1", "meta": {}}, [None, None]),
+        ({"question": "Q", "steps": AB, "step_labels": LABELS}, {"label": False}, LABELS),
+        ({"problem": "Q", "steps": AB, "label": 1}, {"step_labels": [1, 0]}, LABELS),
+        (SAMPLES["math_shepherd"][0], {"steps": 2}, LABELS),
+        (SAMPLES["math_shepherd"][0], {"steps": AB}, LABELS),
+    ],
+)
+def test_a_field_that_only_looks_like_ours_passes_through(read, row, others, labels):
+    (trace,) = read(row | others)
+    assert (list(trace.steps), list(trace.labels), trace.correct, trace.extra) == (AB, labels, None, others)
+
+
+@pytest.mark.parametrize("wrong", [0, -1])
+def test_outcomes_are_not_taken_for_first_errors_without_a_word(read, caplog, wrong):
+    rows = [{"steps": list("abc"), "label": label} for label in (1, wrong) * 3]
+    asked = [row | {"question": "Q"} for row in rows]
+    with pytest.raises(InputError, match=r"never above 1.*--column correct=label"):
+        read(*asked, on_invalid="skip")
+    (trace,) = read(asked[0], columns={"correct": "label"})
+    assert (trace.correct, trace.labels) == (True, (None,) * 3)
+    assert read(*asked, format="processbench")[0].labels == (True, False, None)
+    assert len(read(*asked, asked[0] | {"label": 2})) == 7
+    assert "never above 1" not in caplog.text
+    assert len(read(*(row | {"problem": "Q"} for row in rows))) == 6
+    assert "never above 1" in caplog.text
+
+
+def test_an_answer_that_pandas_left_empty_is_none(read):
+    (trace,) = read({"problem": "Q", "steps": AB, "answer": float("nan"), "gold_answer": float("nan")})
+    assert (trace.answer, trace.gold_answer) == (None, None)
+
+
+def test_a_step_that_mentions_step_1_is_no_heading(read):
+    (trace,) = read({"input": "Q? a ки\nb ки\nFrom step 1: c ки", "value": ["+", "-", "+"]})
+    assert (trace.problem, trace.steps, trace.labels) == ("Q?", ("a", "b", "From step 1: c"), (True, False, True))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        *(row for row, _ in SAMPLES.values()),
+        SAMPLES["prmbench"][0] | {"question": "before it was modified"},
+        {"question": "Q?", "ground_truth": "1"},
+        {"input": "Q?", "label": "1"},
+        {"problem": "Q?", "response": "in one string"},
+        {"problem": "Q?", "steps": AB, "ratings": [1, 0]},
+    ],
+)
+def test_the_problems_of_any_evaluation_set_are_found(listing, row):
+    assert [*problem_texts(listing(row), Counter(), "error")] == ["Q?"]
+
+
+def test_openrlhfs_rows_are_no_bare_problems(listing):
+    (item,) = rollout_items(listing(SAMPLES["openrlhf"][0] | {"gold_answer": "1"}), Counter(), "error")
+    assert [(trace.problem, list(trace.steps)) for trace in item.data] == [("Q?", AB)]
+
+
 def test_stated_columns_win_and_are_reported(cli, tmp_path):
     row = {"prompt": "x", "completions": ["y"], "labels": ["tag"], "body": "Q", "cot": "a|b", "OK": LABELS, "label": 1}
     columns = [f"--column={each}" for each in ("problem=body", "steps=cot", "labels=ok", "correct=label")]
@@ -104,6 +167,12 @@ def test_a_system_message_and_a_solution_that_is_not_parted_are_counted(cli, tmp
     [
         ({"problem": "Q", "solution": "ab", "labels": LABELS}, {}, "one string, 'ab'.*--step-separator"),
         ({"prompt": "Q", "completions": "ab", "labels": LABELS}, {}, "one string"),
+        ({"problem": "Q", "steps": "['a', 'b']"}, {"step_separator": "|"}, "a list written as one string"),
+        ({"problem": {"0": "Q"}, "steps": {"0": AB}}, {}, "orient='records'"),
+        ({"question": "Q", "reasoning_steps": AB}, {}, "--column steps=reasoning_steps"),
+        ({"problem": "Q", "steps": AB, "step_labels": [1, 1], "label": 1}, {}, "contradicts 'step_labels'"),
+        ({"question": "Q", "steps": AB, "step_labels": [1, 0], "label": 0}, {}, "contradicts 'step_labels'"),
+        ({"question": "Q", "steps": AB, "ratings": ["+", "-"], "label": -1}, {}, "contradicts 'ratings'"),
         ({"problem": "Q", "steps": AB, "labels": "+-"}, {}, "'labels' must be a list"),
         ({"problem": "Q", "steps": AB, "step_labels": "+-"}, {}, "there is 'step_labels'"),
         ({"problem": "Q", "solution": "a|b", "label": 1}, {"step_separator": "|"}, "there is 'label'"),

@@ -177,7 +177,7 @@ def test_a_stray_math_shepherd_label_is_counted(cli, tmp_path):
         ({"problem": "P", "steps": ["a"], "my_ratings": [1]}, "'labels' is missing, but there is 'my_ratings'"),
         ({"question": "Q", "answer": "A"}, "no known format has the fields .'question', 'answer'."),
         ({"problem": "P", "steps": ["a"], "label": 1}, "from -1 to 0"),
-        ({"problem": "P", "steps": ["a"], "label": True}, "must be an integer"),
+        ({"problem": "P", "steps": ["a"], "label": True}, "there is 'label'"),
         ({"input": "P Step 1: a ки", "label": "P Step 1: a ?"}, "expected \\+ or -"),
         ({"input": "P Step 1: a ки", "label": "Q Step 1: a +"}, "differ in more than"),
         ({"input": "P a ки", "label": "P a +"}, "where the question ends"),

@@ -48,6 +48,7 @@ def labels(tmp_path):
         ([[0, 0]], [[False, False]]),
         ([[1, -1]], [[True, False]]),
         ([[1, 0], [1, 1], [1, -1]], [[True, N], [True, True], [True, False]]),
+        ([[0, -1, -1], [1, -1]], [[N, False, False], [True, False]]),
         ([[1, -1], [0, 0]], [[True, False], [N, N]]),
         ([[1.0, 0.0], [-1.0, -100.0]], [[True, N], [False, None]]),
         ([["1", "0"], ["+1", "-1", "-100"]], [[True, N], [True, False, None]]),
@@ -80,6 +81,7 @@ def test_minus_one_beside_another_kind_of_label_may_be_a_mask(labels, beside):
         ([[0, -1]], "labels", "0 and -1 alone", [[False, False]], [[N, False]]),
         ([["+", "0", "-"]], "labels", "0 among . and -", [[True, False, False]], [[True, N, False]]),
         ([[1, 0]], "ratings", "neutral in PRM800K", [[True, False]], [[True, N]]),
+        ([[0, -1, -1], [1]], "labels", "as a mask would", [[False] * 3, [True]], [[N, False, False], [True]]),
         ([[0.5, 0], [-1]], "labels", "line 2 has the label -1", [[0.5, False], [False]], [[0.5, N], [False]]),
     ],
 )
@@ -98,6 +100,7 @@ def test_an_unclear_scale_cannot_be_skipped_but_can_be_stated(labels, given, key
         ([[1, 0, -1]], ["--zero-means", "wrong"], ["both 0 and -1 are read as wrong", "stated as wrong: 1"]),
         ([[True]], ["--zero-means", "wrong"], ["no label there is a 0"]),
         ([[1, 0], [2, 0]], ["--on-invalid", "skip"], ["line 2 suggests another scale"]),
+        ([[1.0, 0.0], [-1.0, float("nan")]], ["--on-invalid", "skip"], ["line 2 suggests another scale"]),
     ],
 )
 def test_the_decision_is_reported(cli, tmp_path, given, flags, notes):

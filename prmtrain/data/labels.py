@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import dropwhile
 from typing import Any
 
 from prmtrain.config.recipe import ZeroMeans
@@ -40,6 +41,7 @@ _MEANINGS: dict[ZeroMeans, dict[tuple[type, Any], Label]] = {
     "neutral": _EITHER_WAY | {(int, 0): "neutral", (float, 0): "neutral", (float, 1): True},
 }
 _STATE_IT = "Say what 0 means with --zero-means wrong or neutral, or a source's `zero_means`."
+_NO_MASK = "If -1 stands for unlabelled, write null or -100; it is otherwise read as wrong, once the scale is stated."
 
 # The key that a row's labels are under, and its value; None for a row with no labels on the source's scale.
 _Finder = Callable[[Row], tuple[str, object] | None]
@@ -131,18 +133,22 @@ def _values(given: list[Any]) -> list[Any]:
 
 
 def _value(label: Any, index: int) -> Any:
-    value = label
-    if isinstance(label, str):
-        if (word := word_label(label)) is not None:
-            return word
-        if number := _NUMBER.fullmatch(label.strip().lower()):
-            value = float(number[0]) if number["float"] else int(number[0])
+    if (word := word_label(label)) is not None:
+        return word
+    value = _number(label)
     if value is None or (type(value) in (bool, int, float) and (0 <= value <= 1 or value in (-1, _IGNORED))):
         return value
     raise InputError(
         f'the label of step {index} is {brief(label)}; a label is true or false, "+" or "-", "correct", "incorrect" or '
         '"neutral", -1, a number from 0 to 1, or for an unlabelled step null or -100'
     )
+
+
+def _number(label: Any) -> Any:
+    """The number that a text spells, or else the label as it is."""
+    if isinstance(label, str) and (number := _NUMBER.fullmatch(label.strip().lower())):
+        return float(number[0]) if number["float"] else int(number[0])
+    return label
 
 
 def _labelled_rows(listing: Listing, find: _Finder) -> Iterator[tuple[Row, str, list[Any]]]:
@@ -169,10 +175,20 @@ def _survey(rows: Iterable[tuple[Row, str, list[Any]]]) -> tuple[dict[str, str],
             continue
         if "zero" in kinds and "rating" in key.lower():
             kinds |= {"rating of zero"}
+        if "minus one" in kinds and "minus one as a rating" not in first:
+            kinds |= _place_of_minus_one(given)
         if not kinds <= (known := files.setdefault(row.source, set())):
             known |= kinds
             first = dict.fromkeys(kinds, row.origin) | first
     return first, [name for name, kinds in files.items() if "zero" in kinds and "minus one" not in kinds]
+
+
+def _place_of_minus_one(given: list[Any]) -> set[str]:
+    """1, 0, -1, -1 is how many files on the scale of 0 and 1 mask the steps after the first error."""
+    rest = [*dropwhile(lambda value: value == 1, (value for value in _values(given) if value not in (None, _IGNORED)))]
+    if rest != [0, *[-1] * (len(rest) - 1)]:
+        return {"minus one as a rating"}
+    return {"minus one as a mask"} if len(rest) > 2 else set()
 
 
 @lru_cache(maxsize=1024)
@@ -182,7 +198,8 @@ def _kinds(typed: frozenset[tuple[type, Any]]) -> frozenset[str]:
     try:
         values = _values(given)
     except InputError:
-        other_scale = any(kind is int and label not in (0, 1, _IGNORED) for kind, label in typed)
+        found = [label for label in map(_number, given) if type(label) in (int, float) and label != _IGNORED]
+        other_scale = any(label < 0 or label > 1 for label in found)  # NaN is neither
         return frozenset({"invalid"} if other_scale else ())
     numbers = {value for value in values if type(value) is not bool} - {None, "neutral", _IGNORED}
     kinds = {"zero" if number == 0 else "minus one" if number == -1 else "soft" for number in numbers - {1}}
@@ -216,8 +233,10 @@ def _doubt(first: Mapping[str, str]) -> str | None:
     if "minus one" in first and "soft" in first:
         return (
             f"{first['minus one']} has the label -1, but {first['soft']} has a soft label, and those run from 0 to 1. "
-            "If -1 stands for unlabelled, write null or -100; it is otherwise read as wrong, once the scale is stated."
+            + _NO_MASK
         )
+    if "minus one as a mask" in first and "minus one as a rating" not in first:
+        return f"{first['minus one as a mask']}: -1 only ever fills the steps after a 0, as a mask would. {_NO_MASK}"
     if "zero" not in first or "soft" in first:
         return None
     if "minus one" in first:

@@ -8,7 +8,7 @@ from typing import Any
 from prmtrain.config.recipe import OnInvalid, PRM800KOptions
 from prmtrain.data.fields import check_columns, kinds_of, renamed
 from prmtrain.data.formats import READERS
-from prmtrain.data.formats.base import Reader
+from prmtrain.data.formats.base import Reader, is_outcome
 from prmtrain.data.formats.detect import KNOWN_NAMES, Reading, detect
 from prmtrain.data.labels import Scale
 from prmtrain.data.rows import Row
@@ -28,7 +28,7 @@ class Parser:
         self._listing, self._options, self._counts = listing, options, counts
         self._readings: dict[tuple[Any, ...], Reading] = {}  # by a row's keys and the types of its values
         self._announced: set[str] = set()
-        self._settled: tuple[str, Reader] | None = None  # by a file's first good row
+        self._settled: tuple[Reading, Reader] | None = None  # by a file's first good row
         self._scale = Scale(listing, counts, self._given_labels)
 
     def traces(self, table: Table, on_invalid: OnInvalid) -> Iterator[Trace]:
@@ -37,7 +37,9 @@ class Parser:
             for traces in table.parse(self._read, self._counts, on_invalid):
                 yield from traces
         settled, self._settled = self._settled, None
-        yield from settled[1].finish() if settled else ()
+        if settled:
+            self._check_format(table, *settled)
+            yield from settled[1].finish()
 
     def report(self) -> None:
         """Say how the labels were read, once all the files have been."""
@@ -45,17 +47,31 @@ class Parser:
 
     def _read(self, row: Row) -> list[Trace]:
         reading = self._reading(row.fields)
-        name, reader = self._settled or (reading.format, self._reader(reading.format))
-        if reading.format != name:
+        first, reader = self._settled or (reading, self._reader(reading.format))
+        if reading.format != first.format:
             raise InputError(
-                f"the row is in the {reading.format} format, but the rows before it are in the {name} format"
+                f"the row is in the {reading.format} format, but the rows before it are in the {first.format} format"
             )
-        traces = reader.read(renamed(row, reading.renames) if reading.renames else row)
-        self._settled = name, reader
+        traces = reader.read(self._renamed(row, reading) if reading.renames else row)
+        self._settled = first, reader
         return traces
 
+    def _renamed(self, row: Row, reading: Reading) -> Row:
+        """A `Correct` that holds no outcome is the data's own field, and passes through."""
+        if reading.outcome is None or is_outcome(row.fields[reading.outcome]):
+            return renamed(row, reading.renames)
+        self._counts["correct_fields_passed_through_unread"] += 1
+        return renamed(row, {key: name for key, name in reading.renames.items() if key != reading.outcome})
+
+    def _check_format(self, table: Table, reading: Reading, reader: Reader) -> None:
+        """A file that spells its fields as the format does is believed."""
+        if self._listing.source.format is None and (doubt := reader.doubt()):
+            if not {*reading.renames.values()}.isdisjoint(reader.fields):
+                raise InputError(f"{table.name}: {doubt}.")
+            logger.warning("%s: %s.", table.name, doubt)
+
     def _reader(self, name: str) -> Reader:
-        return READERS[name](self._options, self._counts, self._scale, self._listing.source.step_separator)
+        return READERS[name](self._options, self._counts, self._scale, self._listing.source)
 
     def _reading(self, fields: dict[str, Any]) -> Reading:
         shape = (*fields, *map(type, fields.values()))

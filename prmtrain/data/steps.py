@@ -1,12 +1,20 @@
 """A solution that comes as one string. It is cut only where the user says, and never into characters."""
 
+import re
 from collections import Counter
 
 from prmtrain.errors import InputError, brief
 
+_LIST_AS_TEXT = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*""", re.DOTALL)
+
 
 def split_solution(text: str, separator: str | None, counts: Counter[str]) -> list[str]:
     """Blank pieces are no steps. Where lines are steps, they keep their indentation, which code needs."""
+    if _LIST_AS_TEXT.fullmatch(text):
+        raise InputError(
+            f"'steps' must be a list, but it is a list written as one string, {brief(text)}, as when a CSV file is "
+            "saved again as JSON or Parquet. Give the CSV file itself, or save the column as lists"
+        )
     if separator is None:
         raise InputError(
             f"'steps' must be a list, but the solution is one string, {brief(text)}. State what parts its steps with "

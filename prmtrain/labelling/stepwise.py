@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from prmtrain.data.formats.base import answer_text, get, get_integer
+from prmtrain.data.formats.base import answer_text, get, get_integer, outcome
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError
 from prmtrain.types import TRACE_FORMAT_VERSION, Trace
@@ -35,8 +35,6 @@ def row_trace(row: Row, problem: str) -> Trace | None:
         get(fields, LISTS[key], list, optional=True) or (),
         answer=answer_text(fields, "answer"),
         gold_answer=answer_text(fields, "gold_answer"),
-        correct=bool(fields["correct"])
-        if fields.get("correct") in (0, 1)
-        else get(fields, "correct", bool, optional=True),
+        correct=outcome(fields.get("correct")),
         extra=other_fields(row),
     )

@@ -1,11 +1,12 @@
 """What the readers share. A reader raises InputError with the cause; its caller adds the file and line."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from prmtrain.config.recipe import PRM800KOptions
+from prmtrain.config.recipe import PRM800KOptions, Source
 from prmtrain.data.fields import COMMON, fold
 from prmtrain.data.labels import Scale, word_label
 from prmtrain.data.messages import text_of
@@ -30,11 +31,11 @@ class Reader(ABC):
     passed_on: ClassVar[tuple[str, ...]] = ()  # those among them that stay in a trace's `extra`
     unless: ClassVar[tuple[str, ...]] = ()  # a row that has one of these is in another format
 
-    def __init__(self, options: PRM800KOptions, counts: Counter[str], scale: Scale, separator: str | None) -> None:
+    def __init__(self, options: PRM800KOptions, counts: Counter[str], scale: Scale, source: Source) -> None:
         self.options = options
         self.counts = counts
         self.scale = scale
-        self.separator = separator
+        self.source = source
         self._known = {*self.fields, *self.optional, *COMMON}.difference(self.passed_on)
 
     @staticmethod
@@ -49,6 +50,10 @@ class Reader(ABC):
         """The traces still held back when the file ends."""
         return []
 
+    def doubt(self) -> str | None:
+        """Why the file, once read, may be in another format than its field names say."""
+        return None
+
     def problem(self, row: Row) -> str:
         problem = row.fields[self.fields[0]]
         return problem if type(problem) is str else text_of(problem, self.fields[0], "user", self.counts)
@@ -57,7 +62,7 @@ class Reader(ABC):
         """From a list of strings or of the assistant's messages, or from one string."""
         key = self.fields[1]
         if isinstance(steps := row.fields[key], str):
-            return split_solution(steps, self.separator, self.counts)
+            return split_solution(steps, self.source.step_separator, self.counts)
         if type(steps) is not list:
             raise InputError(f"{key!r} must be a list, not {'null' if steps is None else brief(steps)}")
         if steps and type(steps[0]) in (dict, list):
@@ -75,17 +80,20 @@ class Reader(ABC):
             id=row.default_id if fields.get("id") is None else fields["id"],
             answer=answer_text(fields, "answer"),
             gold_answer=answer_text(fields, "gold_answer"),
-            correct=None if correct is None else _outcome(correct),
+            correct=None if correct is None else outcome(correct),
             extra={} if fields.keys() <= known else {key: value for key, value in fields.items() if key not in known},
             origin=row.origin,
         )
 
 
-def _outcome(given: Any) -> bool:
-    outcome = bool(given) if given in (0, 1) else word_label(given)
-    if not isinstance(outcome, bool):
+def is_outcome(given: Any) -> bool:
+    return given in (None, 0, 1) or isinstance(word_label(given), bool)
+
+
+def outcome(given: Any) -> bool | None:
+    if not is_outcome(given):
         raise InputError(f"'correct' must be true or false, not {brief(given)}")
-    return outcome
+    return None if given is None else given == 1 or word_label(given) is True
 
 
 def get(fields: Any, key: str, kind: type, *, optional: bool = False, within: str = "") -> Any:
@@ -120,4 +128,6 @@ def member(fields: Mapping[str, Any], key: str, default: Any = None) -> Any:
 def answer_text(fields: Mapping[str, Any], key: str) -> str | None:
     if (value := fields.get(key)) is None or type(value) is str:
         return value
+    if isinstance(value, float) and math.isnan(value):  # an empty cell, as pandas has it
+        return None
     return str(value) if isinstance(value, int | float) else get(fields, key, str, optional=True)

@@ -1,8 +1,10 @@
 """Benchmarks that name the wrong steps of each solution."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar
 
+from prmtrain.data.fields import fold
 from prmtrain.data.formats.base import Reader, answer_text, get, get_integer
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief
@@ -15,6 +17,12 @@ class BigBenchMistakeReader(Reader):
     fields = ("input", "steps", "mistake_index")
     roles: ClassVar = {"input": "problem"}
     optional = ("target",)
+
+    @staticmethod
+    def fits(own: Mapping[str, type], row: Mapping[str, type]) -> bool:
+        """A row with our own `problem` is a trace, whose other fields pass through."""
+        names = {*map(fold, row)}
+        return "input" in names or "problem" not in names
 
     def read(self, row: Row) -> list[Trace]:
         steps, error = self.steps(row), get_integer(row.fields, "mistake_index", optional=True)

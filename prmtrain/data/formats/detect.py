@@ -3,6 +3,7 @@
 Only the keys and the types of their values count, so the answer is worked out once for all rows of one shape.
 """
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import NoneType
@@ -27,6 +28,7 @@ class Reading:
     format: str
     renames: Mapping[str, str]  # from the row's key to the format's field, where they differ
     labels: str | None  # the row's key for labels that are on the source's scale
+    outcome: str | None  # the row's key for `correct`, if only its spelling in another case says so
 
 
 def detect(kinds: Mapping[str, type], source: Source) -> Reading:
@@ -44,6 +46,11 @@ def detect(kinds: Mapping[str, type], source: Source) -> Reading:
     likeliest = max(found, key=lambda name: _likeness(READERS[name], found[name], names, kinds, columns))
     name = source.format or likeliest
     reader, keys = READERS[name], found[name]
+    if len(kinds) > 1 and {*kinds.values()} == {dict} and name not in ("prm800k", "math_aps_tree"):
+        raise InputError(
+            "every field is an object, as when pandas saves a table by columns. Save it by rows, with "
+            "to_json(orient='records', lines=True)"
+        )
     if source.format is None and len(keys) < min(2, len(reader.fields)):
         raise InputError(
             f"no known format has the fields {brief(list(kinds))}; prmtrain's own rows have 'problem', 'steps' and "
@@ -57,9 +64,12 @@ def detect(kinds: Mapping[str, type], source: Source) -> Reading:
     others -= {
         other for other in COMMON if other in names and other not in columns and kinds[names[other][0]] in (list, dict)
     }
+    if "format_version" not in columns:  # prmtrain writes it, and spells it one way
+        others.discard("format_version")
     keys = {other: names[other] for other in others if other in names} | keys
     renames = {key: field for field, given in keys.items() if (key := only(field, given)) != field}
-    return Reading(name, renames, keys[reader.scaled][0] if reader.scaled in keys else None)
+    outcome = next((key for key in renames if renames[key] == "correct" and "correct" not in columns), None)
+    return Reading(name, renames, keys[reader.scaled][0] if reader.scaled in keys else None, outcome)
 
 
 def _match(reader: type[Reader], names: _Names, kinds: Mapping[str, type], source: Source) -> dict[str, list[str]]:
@@ -126,6 +136,6 @@ def _check(name: str, found: _Names, kinds: Mapping[str, type], source: Source) 
             if fold(key).endswith(("label", "labels", "ratings")) or suggest(fold(key), [labels]):
                 raise InputError(
                     f"the field {labels!r} is missing, but there is {key!r}. If that lists a label for each step, say "
-                    f"so with --column labels={key} or a source's `columns`; or give the format as {name} to read the "
-                    "rows unlabelled"
+                    f"so with --column labels={shlex.quote(key)} or a source's `columns`; or give the format as {name} "
+                    "to read the rows unlabelled"
                 )

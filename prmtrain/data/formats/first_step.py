@@ -21,17 +21,22 @@ def separate_problem(
     parts: list[str], labels: list[Label], counts: Counter[str], *, guess: bool
 ) -> tuple[str, list[str], list[Label]]:
     """The problem, steps and labels of texts that each end at a label. `guess` lets any sentence end the problem."""
-    stray, start = _first_heading(parts) or (0, _end_of_problem(parts[0], counts, guess))
+    stray, start = _first_heading(parts, guess) or (0, _end_of_problem(parts[0], counts, guess))
     counts["stray_labels_in_question_dropped"] += stray
     problem = "".join(parts[:stray]) + parts[stray][:start]
     return problem.strip(), [*map(unnumbered, (parts[stray][start:], *parts[stray + 1 :]))], labels[stray:]
 
 
-def _first_heading(parts: list[str]) -> tuple[int, int] | None:
-    """The part and the offset at which the first step starts. Labels before it are stray."""
+def _first_heading(parts: list[str], guess: bool) -> tuple[int, int] | None:
+    """The part and the offset at which the first step starts. Labels before it are stray.
+
+    Where steps need no numbers, a later one may only mention step 1, so there a numbered step must follow.
+    """
     for index, part in enumerate(parts):
         for heading in _HEADINGS:
-            if heading in part:
+            if heading in part and not (
+                guess and index and not _NUMBERING.match("".join(parts[index + 1 : index + 2]))
+            ):
                 return index, part.rindex(heading)
         if index and _NUMBERING.match(part):
             break

@@ -18,7 +18,7 @@ class _MarkedReader(Reader):
     def cut(self, row: Row, key: str, marker: str) -> tuple[list[str], list[Label]]:
         """The steps and their labels. Text after the last marker is a step too, which may lack a label."""
         text, given = get(row.fields, key, str), get(row.fields, self.fields[-1], list)
-        marker = self.separator or marker
+        marker = self.source.step_separator or marker
         parts = _MARKER.split(text) if marker == MARKER else text.split(marker)
         markers = len(parts) - 1
         if not parts[-1].strip():

@@ -65,6 +65,11 @@ class PrefixReader(_TreeReader):
         texts, nodes, root = [], [], _Node("", None)
         for place, item in enumerate(get(row.fields, "reasoning_steps", list)):
             within = f"reasoning_steps[{place}]"
+            if isinstance(item, str):
+                raise InputError(
+                    f"{within} is text, not a prefix with its 'mc_value'. If these are a solution's steps, say so with "
+                    "--column steps=reasoning_steps, or in a source's `columns`"
+                )
             text, value = get(item, "solution_prefix", str, within=within).rstrip(), _value(item, within)
             if not text.startswith(problem.rstrip()):
                 raise InputError(f"{within}.solution_prefix does not start with the question")

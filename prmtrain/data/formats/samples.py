@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from prmtrain.data.fields import fold
-from prmtrain.data.formats.base import Reader, answer_text, get
+from prmtrain.data.formats.base import STEP_LISTS, Reader, answer_text, get
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief
 from prmtrain.types import Trace
@@ -102,7 +102,7 @@ class GSM8KSolutionsReader(_ManyReader):
 
     @staticmethod
     def fits(own: Mapping[str, type], row: Mapping[str, type]) -> bool:
-        return dict in row.values()
+        return dict in row.values() and not any(row[key] is list and fold(key) in STEP_LISTS for key in row)
 
     def read(self, row: Row) -> list[Trace]:
         gold, traces = _after_a(get(row.fields, "ground_truth", str)), []

@@ -2,12 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar
+from types import NoneType
+from typing import Any, ClassVar
 
+from prmtrain.data.fields import LABELS, fold
 from prmtrain.data.formats.base import Reader, get, get_integer
+from prmtrain.data.labels import word_label
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError
 from prmtrain.types import TRACE_FORMAT_VERSION, Label, Trace
+
+_TELLING_ROWS = 5  # fewer say little about what a column holds
 
 
 class _ListReader(Reader):
@@ -56,11 +61,12 @@ class ProcessBenchReader(Reader):
     fields = ("problem", "steps", "label")
     roles: ClassVar = {"problem": "problem"}
     optional = ("final_answer_correct",)
+    _latest_error, _long_rows = -1, 0
 
     @staticmethod
     def fits(own: Mapping[str, type], row: Mapping[str, type]) -> bool:
         """Beside a solution in one string, a lone `label` is as a rule its outcome."""
-        return own["label"] is not list and own["steps"] is not str
+        return own["label"] in (int, float, NoneType) and own["steps"] not in (str, int, float)
 
     def read(self, row: Row) -> list[Trace]:
         steps, error = self.steps(row), get_integer(row.fields, "label")
@@ -70,5 +76,31 @@ class ProcessBenchReader(Reader):
         if error >= 0:
             labels[error:] = [False] + [None] * (len(steps) - error - 1)
         trace = self.trace(row, self.problem(row), steps, labels)
+        if self.source.format is None:
+            _check_against_step_labels(trace, error)
         outcome = get(row.fields, "final_answer_correct", bool, optional=True)
+        self._latest_error = max(self._latest_error, error)
+        self._long_rows += len(steps) > 2 and outcome is None
         return [trace if outcome is None else replace(trace, correct=outcome)]
+
+    def doubt(self) -> str | None:
+        if self._latest_error != 1 or self._long_rows < _TELLING_ROWS:
+            return None
+        return (
+            "'label' is never above 1, so it may be each solution's outcome, though in the processbench format it is "
+            "the first wrong step. Say which with --column correct=label or --format processbench, or in a source's "
+            "`columns` or `format`"
+        )
+
+
+def _check_against_step_labels(trace: Trace, error: int) -> None:
+    """Beside a label for each step, `label` is often the outcome. A 0 among them agrees either way."""
+    for key, given in trace.extra.items():
+        if type(given) is list and len(given) == len(trace.steps) and fold(key) in LABELS:
+            said: list[Any] = [word_label(each) if isinstance(each, str) else each for each in given]
+            before = said if error < 0 else said[:error]
+            if any(each is False or each == -1 for each in before) or (error >= 0 and said[error] == 1):
+                raise InputError(
+                    f"'label' is {error}, which as the first wrong step contradicts {key!r}. Say which holds the "
+                    f"labels with --column labels={key} or --format processbench, or a source's `columns` or `format`"
+                )
