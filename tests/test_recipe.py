@@ -91,7 +91,7 @@ def test_a_mistyped_key_gets_the_nearest_right_one(tmp_path, override, advice):
         ("train.hub_token=x", "HF_TOKEN"),
         ("train.eval_strategy=epoch", "has no data for it"),
         ("data.train=[a", "the value of data.train, line 1: .*expected ','"),
-        ("train.run_name=1.10", "train.run_name: .*Put it in quotes"),
+        ("train.optim_args=1.10", "train.optim_args: .*Put it in quotes"),
         ("train.output_dir=2025_01_15", "train.output_dir: .*Put it in quotes"),
         ("prm.label_tokens.correct=+1", "Put it in quotes"),
         ("train.save_steps=true", "train.save_steps: .*not a switch"),
@@ -154,6 +154,23 @@ def test_passed_on_values_stay_what_was_written(tmp_path, monkeypatch):
     assert list(extras.values()) == ["1.5", "1.10", 1000, True, str(tmp_path / "zero.json"), False]
     assert type(extras["save_steps"]) is int
     assert arguments(tmp_path, "train.output_dir=~/run").output_dir == str(tmp_path / "run")
+
+
+def test_a_name_that_looks_like_a_number_stays_as_typed(load):
+    recipe = load("train: {run_name: 1.0e-05, project: 2025_01_15}", "train.hub_revision=1.10")
+    names = {"run_name": "1.0e-05", "project": "2025_01_15", "hub_revision": "1.10"}
+    assert checked_extras(recipe.train.model_extra) == names
+    assert recipe.model_dump(mode="json")["train"].items() >= names.items()
+
+
+def test_false_switches_a_number_off(tmp_path):
+    built = arguments(tmp_path, "train.max_grad_norm=false", "train.save_total_limit=false")
+    assert (built.max_grad_norm, built.kept_checkpoints) == (0, 0)
+
+
+def test_a_misplaced_step_separator_gets_both_meanings():
+    with pytest.raises(InputError, match=r"'prm.marker'.*data.train.step_separator"):
+        load_recipe(None, ["data.step_separator=;"])
 
 
 CLEAN = "train:\n  seed: 1  # one\n  report_to: [a, b]\ndata:\n  train:\n    - ки.jsonl\n"

@@ -18,6 +18,7 @@ from pydantic import (
 
 from prmtrain.config.section import Section
 from prmtrain.config.spec import Head, LabelTokens, Loss, Side, Template
+from prmtrain.config.yaml_text import Spelt
 from prmtrain.types import Aggregate, Kernel
 
 DEFAULT_MAX_LENGTH = 2048
@@ -178,6 +179,9 @@ class PackingSection(Section):
     kernel: Literal["auto"] | Kernel = "auto"
 
 
+_NAMES = ("run_name", "project", "hub_model_id", "hub_revision")
+
+
 class BaseTrainSection(Section):
     """Other keys go to `TrainingArguments`, and are checked against it when it is built."""
 
@@ -192,6 +196,14 @@ class BaseTrainSection(Section):
     resume: bool = False
     early_stopping_patience: PositiveInt | None = None
     early_stopping_threshold: NonNegativeFloat = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _names_as_typed(cls, values: Any) -> Any:
+        """A run is often named after its learning rate or its date."""
+        if not isinstance(values, dict):
+            return values
+        return values | {key: values[key].spelling for key in _NAMES if isinstance(values.get(key), Spelt)}
 
     def batch(self) -> tuple[int, int]:
         """The items in an optimiser step, and the most in one forward pass."""

@@ -32,16 +32,16 @@ class Section(BaseModel):
         converted = convert(value)
         if isinstance(value, float) and isinstance(converted, str):  # it may have lost its spelling on the way here
             raise ValueError(_NOT_TEXT.format(value))
-        return unchanged(value, converted)
+        check_unchanged(value, converted)
+        return converted
 
 
-def unchanged(value: Any, converted: Any) -> Any:
-    """The converted value, unless it is no longer what the user wrote."""
+def check_unchanged(value: Any, converted: Any) -> None:
+    """Refuse a conversion whose result is not what the user wrote."""
     if isinstance(value, bool) and not isinstance(converted, bool):
         raise ValueError(f"this key is not a switch, so it cannot be {str(value).lower()}.")
     if isinstance(value, Spelt) and isinstance(converted, str):
         raise ValueError(_NOT_TEXT.format(value))
-    return converted
 
 
 SectionT = TypeVar("SectionT", bound=Section)

@@ -15,7 +15,7 @@ from transformers.integrations.integration_utils import get_reporting_integratio
 
 from prmtrain import ranks
 from prmtrain.config.recipe import BaseTrainSection, Recipe
-from prmtrain.config.section import Section, dotted_keys, unchanged, unknown_key
+from prmtrain.config.section import Section, check_unchanged, dotted_keys, unknown_key
 from prmtrain.errors import InputError, brief, first_line
 from prmtrain.files import user_path
 from prmtrain.model.hardware import prefers_bf16
@@ -176,15 +176,14 @@ def _coerced(key: str, value: Any, annotation: Any) -> Any:
         return plain
     try:
         config = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
-        converted = unchanged(value, TypeAdapter(annotation, config=config).validate_python(plain))
+        converted = TypeAdapter(annotation, config=config).validate_python(plain)
+        if value is not False:  # for a number it is 0, which switches clipping or a warm-up off
+            check_unchanged(value, converted)
     except ValidationError as error:
         raise InputError(f"train.{key} is {brief(value)}. {error.errors()[0]['msg']}.") from None
     except ValueError as error:
         raise InputError(f"train.{key}: {error}") from None
-    if (
-        isinstance(converted, float)
-        and not math.isfinite(converted)
-        and (key, converted) != ("max_grad_norm", math.inf)
-    ):
+    unclipped = (key, converted) == ("max_grad_norm", math.inf)
+    if isinstance(converted, float) and not math.isfinite(converted) and not unclipped:
         raise InputError(f"train.{key} is {brief(value)}, which is not a finite number.")
     return converted
