@@ -1,5 +1,6 @@
 """Each way in which a model cannot be had has its own message, through the real Hub client and a local server."""
 
+import json
 import shutil
 import socket
 import time
@@ -81,6 +82,23 @@ def test_without_a_network(use_hub, trained, monkeypatch):
         with pytest.raises(InputError, match=r"the tokenizer .* the cache may lack a file"):
             _ = part.tokenizer
         assert PRM.from_pretrained("local/whole").score("P", ["a"]).step_scores == expected
+
+
+def test_an_adapter_whose_base_model_is_out_of_reach(use_hub, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    file = copy(trained("lora.r=2"), tmp_path / "m") / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": "local/base"}))
+    with pytest.raises(InputError, match=r"needs its base model.*local/base.*HF_HUB_OFFLINE is set"):
+        PRM.from_pretrained(file.parent)
+
+
+def test_a_full_gpu_is_not_taken_for_a_bad_model(base_model, monkeypatch):
+    def fill(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", fill)
+    with pytest.raises(torch.OutOfMemoryError):
+        ModelSource(str(base_model("llama"))).model(None, dtype=torch.float32)
 
 
 @pytest.mark.parametrize(

@@ -195,6 +195,9 @@ class ModelSource:
             remote = self._options["trust_remote_code"]
             base = ModelSource(name, revision=self.adapter.get("revision"), trust_remote_code=remote)
             if base._file("config.json") is None:
+                if base._unreached is not None:
+                    with base._loading("model"):
+                        raise base._unreached
                 raise InputError(f"{name} holds no whole model.")
         except InputError as error:
             raise InputError(
@@ -223,7 +226,7 @@ class ModelSource:
     def _loading(self, part: str) -> Iterator[None]:
         try:
             yield
-        except InputError:
+        except (InputError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # a damaged file raises anything, in tokenizers even a bare Exception
             raise InputError(faults.explain(error, part, self.name, self._folder, self._revision)) from error
