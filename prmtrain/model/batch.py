@@ -28,7 +28,7 @@ class Batch:
     target_mass: Tensor  # [M, C]
     target_variance: Tensor  # [M]
 
-    def to(self, device: torch.device, non_blocking: bool = False) -> Self:
+    def to(self, device: torch.device) -> Self:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
         return replace(self, **{name: send(value, device) for name, value in tensors.items()})  # type: ignore[arg-type]

@@ -13,6 +13,7 @@ from prmtrain.files import read_text
 from prmtrain.labelling.planning import bundled
 from prmtrain.labelling.planning.text import check_pair, checked_pddl
 from prmtrain.labelling.runner import Item
+from prmtrain.labelling.stepwise import row_id
 from prmtrain.types import Trace
 
 _REPLACED = ("labels", "correct", "answer", "gold_answer", "labelling")  # a trace has its own use for these
@@ -51,7 +52,7 @@ def row_item(row: Row, domain: str | None) -> Item:
         if key not in ("id", "domain", "problem", "steps")
     }
     job = Job(domain, problem, None if steps is None else tuple(steps), extra)
-    return Item(row.default_id if fields.get("id") is None else fields["id"], job, row.origin)
+    return Item(row_id(row), job, row.origin)
 
 
 def file_item(path: Path, domain: str) -> Item:
