@@ -1,3 +1,5 @@
+from collections import Counter
+
 import oracle
 import pytest
 import tiny
@@ -5,6 +7,10 @@ import torch
 import torch.nn.functional as F
 from runs import ONE_SGD_STEP, as_if_killed, metrics, scores, weights
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from prmtrain.config.recipe import Source
+from prmtrain.data.solutions import read_solutions
+from prmtrain.data.sources import list_source
 
 PAIRS = [{"problem": f"What is {n} + 1?", "solution": f"{n} + 1 = {n + 1}" + " Add." * n} for n in range(7)]
 CHAT = (
@@ -108,3 +114,11 @@ def test_a_worked_solution_is_preferred_to_a_bare_answer(sft):
 
 def test_a_prm_is_not_tuned_as_a_language_model(sft, trained):
     assert "not a plain causal language model" in sft(f"model.name_or_path={trained()}").err
+
+
+def test_a_pair_that_is_said_to_be_wrong_in_any_spelling_is_dropped(tmp_path):
+    verdicts = [False, 0, 0.0, -1, "0", "No", "incorrect", "yes", 1, None]
+    rows = [{"problem": "P", "solution": str(verdict), "correct": verdict} for verdict in verdicts]
+    listing, counts = list_source(Source(path=str(tiny.write_jsonl(tmp_path / "rows.jsonl", rows)))), Counter()
+    assert [trace.steps[0] for trace in read_solutions(listing, counts, "error")] == ["yes", "1", "None"]
+    assert counts["wrong_or_unfinished_traces_dropped"] == 7

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 _PAIRS = (("problem", "solution"), ("question", "solution"), ("question", "answer"), ("prompt", "completion"))
 _CHATS = ("messages", "conversations")
 _VERDICTS = ("correct", "is_correct", "label")
+_DENIALS = ("false", "0", "0.0", "-1", "-1.0", "no")
 
 _Texts = Callable[[Row, Counter[str]], tuple[str, str]]  # a row's problem and solution
 
@@ -94,7 +95,7 @@ def _solution(texts: _Texts, names: Names, counts: Counter[str], row: Row) -> Tr
     row = names.standard(row)
     problem, solution = texts(row, counts)
     verdicts = [row.fields.get(key) for key in _VERDICTS]
-    if any(verdict in (False, -1, "0", "-1") or word_label(verdict) is False for verdict in verdicts):
+    if any(str(verdict).strip().lower() in _DENIALS or word_label(verdict) is False for verdict in verdicts):
         counts["wrong_or_unfinished_traces_dropped"] += 1
         return None
     return Trace(problem, [solution], id=row.default_id, origin=row.origin)

@@ -40,6 +40,8 @@ def detect(kinds: Mapping[str, type], source: Source) -> Reading:
         for name, keys in spellings(kinds, columns).items()
         if name in columns or name not in _OPTIONAL_LABELS or kinds[keys[0]] is not NoneType
     }
+    if "steps" in names and "steps" not in {*kinds, *columns} and kinds[names["steps"][0]] in (int, float):
+        del names["steps"]  # the data's own count of them
     if source.step_separator and "steps" not in names and (solutions := _step_keys(names, kinds)):
         names["steps"] = solutions
     found = {name: _match(reader, names, kinds, source) for name, reader in READERS.items()}
