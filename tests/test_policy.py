@@ -98,6 +98,20 @@ def test_a_line_may_be_indented_though_its_break_is_already_written(tmp_path, sm
     assert policy.sample([Prompt("P", "if x:")])[0][0].text == "word"
     assert seen == ["P\n\nif x:"] * 2
 
+    policy._settings = replace(policy._settings, max_tokens=2)  # and in code, after a blank line too
+    tokens = {text: smollm2_tokenizer.encode(text)[0] for text in ("word", "\n   ", "\n\n   ", "\n")}
+
+    def sample(prefix, *liked):
+        logits = torch.zeros(1, len(smollm2_tokenizer))
+        logits[0, [tokens[text] for text in liked]] = torch.tensor([3.0, 2, 1])
+        policy._forward = lambda ids, mask, cache: (logits.clone(), cache)
+        return policy.sample([Prompt("P", prefix, stop=("\n",))])[0][0].text
+
+    code = "```python\ndef f():\n    x = 1\n\n"
+    assert sample(code, "word", "\n   ", "\n\n   ") == "   word"
+    assert sample(code, "word", "\n   ", "\n") == "   "  # a bare break first, so that one more is owed
+    assert sample("x = 1\n\n", "word", "\n   ", "\n\n   ") == "wordword"
+
 
 def test_a_model_is_prompted_as_it_was_tuned_and_known_by_its_weights(tmp_path, base_model):
     tokenizer = demo_tokenizer()
@@ -224,6 +238,17 @@ def test_how_a_completion_ended(replies, text, finish):
     assert (completion.text, completion.finish) == (text, finish)
 
 
+def test_without_counts_an_empty_reply_is_a_blank_line_or_the_end_but_never_a_whole_solution():
+    with stub_server.serve(None, [choice(""), choice("\n", "length"), choice("a"), choice(""), choice("")]) as server:
+        policy = remote(server, retries=0)
+        steps = [policy.sample([Prompt("P", prefix, stop=("\n",))])[0][0] for prefix in ("", "\n", "\na\n")]
+        assert [(each.text, each.finish) for each in steps] == [("", "stop"), ("a", "stop"), ("", "end")]
+        server.faults = itertools.repeat(choice(""))
+        for each, prefix in [(policy, ""), (remote(server, retries=0), "a\n")]:
+            with pytest.raises(PolicyError, match="the completion is empty"):
+                each.sample([Prompt("P", prefix, stop=("\n",))])
+
+
 def counted(closes, markup=5):
     """The prompt tokens of a server that `closes(body)` the reply's turn and opens another, or goes on with it."""
     return lambda body: 10 if len(body["messages"]) == 1 else 11 + (markup if closes(body) else 0)
@@ -247,6 +272,20 @@ def test_a_server_that_ignores_continue_final_message_gets_the_markup(tmp_path, 
         remote(server).sample([Prompt("P", "So")])
     (request,) = server.requests
     assert (request["path"], request.get("prompt", "<P>So")) == (f"/v1/{route}", "<P>So")
+
+
+@pytest.mark.parametrize(("trim", "sent"), [(str.strip, "<P>So\n\n"), (str, None)])
+def test_a_template_that_drops_the_break_after_a_step_gives_way_to_the_markup(tmp_path, trim, sent):
+    tokenizer = demo_tokenizer()
+    tokenizer.chat_template = "<{{ messages[0].content }}>"
+    folder = tiny.save_base_model(tmp_path, "llama", tokenizer, intermediate_size=8)
+
+    def count(body):
+        return sum(len(trim(turn["content"])) for turn in body["messages"])
+
+    with stub_server.serve(lambda *_: "ok", models=[str(folder)], count=count) as server:
+        remote(server, concurrency=1).sample([Prompt("P", "So\n\n", stop=("\n\n",)), Prompt("P", "So\n\n")])
+    assert [request.get("prompt") for request in server.requests] == [sent, None]
 
 
 def test_openais_newer_name_for_max_tokens_and_its_limit_on_stops():

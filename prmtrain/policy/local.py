@@ -33,7 +33,7 @@ _CONTEXT_TOKENS = 4  # decoded before a completion, since some tokenizers drop t
 class _Row:
     prompt: Prompt
     prompt_ids: tuple[int, ...]
-    unsaid: str  # the end of the prompt, which the first token must spell
+    unsaid: int  # the line breaks that end the prompt, which the first tokens must spell
     rng: random.Random
     ids: list[int] = field(default_factory=list)
     completion: Completion | None = None
@@ -92,16 +92,30 @@ class LocalPolicy:
             raise InputError(f"the prompt has {len(ids)} tokens, and the policy reads {self._window} in all")
         return ids
 
-    def _healed(self, prompt: Prompt, ids: tuple[int, ...]) -> tuple[tuple[int, ...], str]:
-        """Some tokenizers join a line break to the indentation after it, so that a bare one would forbid any."""
-        if prompt.prefix.endswith("\n") and not prompt.prefix.endswith("\n\n") and self._decode([ids[-1]]) == "\n":
-            return ids[:-1], "\n"
-        return ids, ""
+    def _healed(self, prompt: Prompt, ids: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
+        """Some tokenizers join a line break to the indentation after it, so that a bare one would forbid any.
+
+        After a blank line, that matters only in a block of code.
+        """
+        breaks, unsaid = len(prompt.prefix) - len(prompt.prefix.rstrip("\n")), 0
+        if breaks == 1 or prompt.prefix.count("```") % 2:
+            while {*(last := self._decode([ids[-1]]))} == {"\n"} and unsaid + len(last) <= breaks and len(ids) > 1:
+                ids, unsaid = ids[:-1], unsaid + len(last)
+        return ids, unsaid
 
     @cached_property
-    def _breaks_no_line(self) -> torch.Tensor:
+    def _breaks(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The line breaks that each token begins with, and whether they are all of it."""
         texts = self._tokenizer.batch_decode([[token] for token in range(self._vocabulary)])
-        return torch.tensor([not text.startswith("\n") for text in texts], device=self._device)
+        leading = torch.tensor([len(text) - len(text.lstrip("\n")) for text in texts], device=self._device)
+        return leading, torch.tensor([{*text} == {"\n"} for text in texts], device=self._device)
+
+    def _spell(self, logits: torch.Tensor, rows: list[_Row]) -> None:
+        """Forbid the tokens that would leave out a line break of the prompt."""
+        for at, row in enumerate(rows):
+            if len(row.ids) < row.unsaid and (owed := row.unsaid - self._decode(row.ids).count("\n")) > 0:
+                leading, whole = (each[: logits.shape[1]] for each in self._breaks)
+                logits[at].masked_fill_((leading < owed) & ~whole, -torch.inf)
 
     @torch.inference_mode()
     def _generate(self, rows: list[_Row]) -> None:
@@ -113,9 +127,8 @@ class LocalPolicy:
         logits, cache = self._forward(ids, mask, None)
         kept = [distinct.index(row.prompt_ids) for row in rows]
         logits = logits[kept]
-        if healed := [at for at, row in enumerate(rows) if row.unsaid]:
-            logits[healed] = logits[healed].masked_fill(self._breaks_no_line[: logits.shape[1]], -torch.inf)
         while True:
+            self._spell(logits, rows)
             for row, token in zip(rows, self._draw(logits, rows), strict=True):
                 row.ids.append(token)
                 row.completion = self._finished(row)
@@ -156,7 +169,7 @@ class LocalPolicy:
         if not (ended or full or row.prompt.stop):
             return None
         context, written = list(row.prompt_ids[-_CONTEXT_TOKENS:]), row.ids[:-1] if ended else row.ids
-        text = self._decode(context + written)[len(self._decode(context)) + len(row.unsaid) :]
+        text = self._decode(context + written)[len(self._decode(context)) + row.unsaid :]
         if (kept := row.prompt.before_stop(text)) is not None:
             return Completion(kept, "stop", len(row.ids))
         return Completion(text, "end" if ended else "length", len(row.ids)) if ended or full else None

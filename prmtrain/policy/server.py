@@ -51,12 +51,16 @@ class ServerPolicy:
         self._client = _client(settings)
         self._refused: set[str] = set()  # fields that the server does not know
         self._continues: bool | None = None
+        self._trims: bool | None = None
+        self._counts: bool | None = None  # whether the last reply with any text had a count of its tokens
         self._markup: str | None = None
         self._lock = threading.Lock()
 
     def sample(self, prompts: Sequence[Prompt]) -> list[list[Completion]]:
         if self._continues is None and self._settings.chat is not False and any(each.prefix for each in prompts):
             self._continues = self._seems_to_continue()
+        if self._trims is None and self._continues and any(map(_follows_a_break, prompts)):
+            self._trims = self._seems_to_trim()
         given_up = threading.Event()
         with ThreadPoolExecutor(self._settings.concurrency) as pool:
             futures = [pool.submit(self._complete, each, seed, given_up) for each in prompts for seed in each.seeds()]
@@ -114,7 +118,7 @@ class ServerPolicy:
         turns = [{"role": "user", "content": question}]
         if not prompt.prefix:
             return {"messages": turns}
-        if self._continues and self._refused.isdisjoint(_CONTINUE):
+        if self._continues and self._refused.isdisjoint(_CONTINUE) and not (self._trims and _follows_a_break(prompt)):
             return {"messages": [*turns, {"role": "assistant", "content": prompt.prefix}], **_CONTINUE}
         # Such a server would close the turn and answer afresh, so that every step got the same label.
         with self._lock:
@@ -132,6 +136,14 @@ class ServerPolicy:
         if continued is None or alone is None or continued - alone <= _MOST_TOKENS_OF_1:
             return True
         return continued != self._prompt_tokens(begun)
+
+    def _seems_to_trim(self) -> bool:
+        """Llama 3's template drops the white space that ends a turn. The model writes it again, and stops at once."""
+        turns = (
+            [{"role": "user", "content": PROBE}, {"role": "assistant", "content": text}] for text in ("1", "1\n\n")
+        )
+        bare, broken = (self._prompt_tokens(each, **_CONTINUE) for each in turns)
+        return bare is not None and bare == broken
 
     def _prompt_tokens(self, messages: list[dict[str, str]], **fields: Any) -> int | None:
         def read(reply: Any) -> int | None:
@@ -158,7 +170,11 @@ class ServerPolicy:
             raise BadReply(f"the reply holds no completion: {self._client.quote(reply)}") from None
         if (reason := choice.get("finish_reason")) not in _FINISHED:
             raise BadReply(f"the completion was cut off (finish_reason: {self._client.quote(reason)})")
-        if not text and not tokens:  # a model that ends at once still spends a token on that
+        # A model that ends at once still spends a token on that. Where none are counted, a reply that is under way may
+        # have ended, and one with a stop string is asked for again without it.
+        if text:
+            self._counts = tokens > 0
+        elif not (tokens or (prompt.prefix and self._counts is False) or (prompt.stop and not self._counts)):
             raise BadReply("the completion is empty")
         if "message" in choice and "timings" in reply:  # llama.cpp repeats the start of the turn
             text = text.removeprefix(prompt.prefix if text.startswith(prompt.prefix) else prompt.prefix.strip())
@@ -168,6 +184,10 @@ class ServerPolicy:
             return Completion(text, "length", tokens)
         stopped = isinstance(choice["stop_reason"], str) if "stop_reason" in choice else bool(prompt.stop)
         return Completion(text, "stop" if stopped else "end", tokens)
+
+
+def _follows_a_break(prompt: Prompt) -> bool:
+    return prompt.prefix.endswith(tuple(stop for stop in prompt.stop if stop.isspace()))
 
 
 def _chat_markup(model: str, address: str) -> str:
