@@ -79,6 +79,31 @@ def test_samples_are_input_for_eval(search, server, trained, tmp_path, evaluate)
     assert judged.at("best_of_n.last.8") == pytest.approx(sum(row["correct"] for row in run.rows) / 5)
 
 
+def test_neither_select_nor_eval_picks_a_sample_that_was_cut_off(search, trained, tmp_path, cli, evaluate):
+    replies = iter([("Add 1", "length"), "The answer is 3", "The answer is 2"])
+    with stub_server.serve(lambda *_: next(replies)) as server:
+        flags = ["--method", "best-of-n", "--samples", 3, "--samples-output", tmp_path / "samples.jsonl"]
+        search(PROBLEMS[1:2], server.url, "--model", trained(), *flags)
+    run = cli("select", tmp_path / "samples.jsonl", "--overall", 3)
+    assert sorted(row["answer"] for row in tiny.parse_jsonl(run.out)) == ["2", "3"]
+    assert "samples cut off dropped: 1" in run.err
+    rows = tiny.parse_jsonl((tmp_path / "samples.jsonl").read_text())
+    rows = [row | {"step_scores": [{None: 0.9, "2": 0.5, "3": 0.1}[row.get("answer")]]} for row in rows]
+    assert evaluate(tiny.write_jsonl(tmp_path / "rescored.jsonl", rows)).at("best_of_n.min.3") == 1
+
+
+def test_a_run_does_not_continue_with_the_prm_in_another_precision(search, server, trained):
+    flags = ["--method", "single", "--model", trained(), "--concurrency", 1, "--retries", 0]
+    server.faults = iter([None, FAULTS["status 500"]])
+    assert "1 of 5 items are kept" in search(PROBLEMS, server.url, *flags).err
+    assert "model.digest was" in search(PROBLEMS, server.url, *flags, "model.dtype=bfloat16").err
+
+
+def test_a_program_without_its_reference_is_not_taken_for_a_question(search, server):
+    run = search([{"prompt": "def f():\n", "test": "pass", "entry_point": "f"}], server.url, "--method", "single")
+    assert (run.code, "canonical_solution" in run.err) == (2, True)
+
+
 def test_a_local_policy_gives_the_same_results_in_any_batch(search, base_model, trained):
     flags = ["--model", trained(), "--method", ALL, "--max-tokens", 6, "--samples", 2, "--bandwidth", 2]
     runs = [search(PROBLEMS[:2], base_model("llama"), *flags, "--concurrency", n).rows for n in (1, 16)]

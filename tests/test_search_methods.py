@@ -7,6 +7,7 @@ import pytest
 from prmtrain import InputError, ScoredTrace
 from prmtrain.evaluation.searches import Tally, baselines, elect
 from prmtrain.policy import Completion
+from prmtrain.report.searches import SearchReport
 from prmtrain.search.batch import Job, advance
 from prmtrain.search.methods import Beam, BestOfN, Greedy, Majority, Single
 from prmtrain.search.problems import Judge, Problem
@@ -130,6 +131,22 @@ def test_blank_lines_and_a_bare_end_add_no_step():
 
 def test_a_stated_answer_ends_the_solution():
     assert search(Greedy(), {"P": [r"+so \boxed{3}"]}, gold="4")["correct"] is False
+
+
+@pytest.mark.parametrize("gold", [None, "12", "x + 1"])
+def test_the_gold_answer_decides_neither_a_vote_nor_an_end(gold):
+    samples = ["+answer is 5", "+answer is 12 apples.", "+answer is 3 * 4 = 12", "+answer is x + 5", "+answer is 2 + 5"]
+    problem = Problem(0, "P", BOUNDARIES["blank-line"], gold)
+    assert [*map(problem.ballot, samples)] == ["5", "12", "12", "x+5", "2+5"]
+    steps = ["+the answer is simple", "+to see what the answer is, add 5 and 7", "+the answer is 12 apples"]
+    assert [*map(problem.is_answered, steps)] == [False, False, True]
+
+
+def test_a_report_shows_the_solution_of_a_large_tree_and_counts_what_it_leaves_out():
+    report = SearchReport()
+    report.add([search(BestOfN(700), {"P": ["-a"] * 699 + ["+chosen"]})])
+    page = report.as_html({})
+    assert (page.count('class="node '), "+chosen" in page, "199 more steps" in page) == (501, True, True)
 
 
 def test_a_beam_keeps_what_greedy_would_lose_and_a_finished_one_keeps_its_place():

@@ -2,11 +2,10 @@
 
 import logging
 import os
-import sys
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from prmtrain.commands.inputs import add_input_arguments, input_settings
@@ -115,10 +114,9 @@ def _scorer(arguments: Namespace, settings: Recipe) -> tuple[dict[str, Any] | No
     tokens = CACHE_TOKENS if arguments.cache_tokens is None else arguments.cache_tokens
 
     def load() -> "Scorer":
-        with redirect_stdout(sys.stderr):
-            return CachingPRM(source, settings, arguments.server, tokens)
+        return CachingPRM(source, settings, arguments.server, tokens)
 
-    reading = [source.scoring_spec.model_dump(mode="json"), settings.model.revision]
+    reading = [source.scoring_spec.model_dump(mode="json"), settings.model.revision, settings.model.dtype]
     return {"name": source.name, "digest": digest([weights_digest(user_path(source.name)), reading])[:16]}, load
 
 

@@ -1,5 +1,6 @@
 """Choosing among a problem's samples, and what each search method gains for the tokens that it generates."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -58,7 +59,7 @@ class Point:
 class Tally:
     """Takes each graded problem's results, one for each run and always in the same order. It keeps no text."""
 
-    _columns: dict[tuple[str, int], list[Sequence[float]]] = field(default_factory=lambda: defaultdict(list))
+    _columns: dict[tuple[str, int], "array[float]"] = field(default_factory=lambda: defaultdict(lambda: array("d")))
 
     def add(self, rows: Sequence[Mapping[str, Any]]) -> None:
         records = [row[RECORD] for row in rows]
@@ -70,12 +71,12 @@ class Tally:
             flagged = record["flag"] is not None
             points[curve, size] = (row["correct"], record["tokens_generated"], record["tokens_scored"], flagged)
         for key, values in points.items():
-            self._columns[key].append(values)
+            self._columns[key].extend(values)
 
     def points(self) -> list[Point]:
         points = []
         for (curve, size), values in self._columns.items():
-            right, generated, scored, flagged = np.array(values, dtype=float).T
+            right, generated, scored, flagged = np.array(values).reshape(-1, 4).T
             was_run = not np.isnan(scored).any()  # the others are read off the first samples of a larger run
             costs = (scored.mean(), int(flagged.sum())) if was_run else (None, None)
             points.append(Point(curve, size, right, generated.mean(), *costs))

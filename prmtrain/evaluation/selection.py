@@ -16,12 +16,14 @@ from prmtrain.config.recipe import OnInvalid
 from prmtrain.errors import InputError, reject
 from prmtrain.evaluation.answers import Grader
 from prmtrain.evaluation.samples import READY_SCORES, finite_number, outcome_of, step_scores_of
+from prmtrain.evaluation.searches import RECORD
 from prmtrain.spool import Codec, Spool
 from prmtrain.types import AGGREGATES, THRESHOLD, Aggregate, Trace
 
 logger = logging.getLogger(__name__)
 
 Strategy = Literal["convincing", "uncertain"]
+_UNRANKED = ("cut_off", "too_long_to_score")  # flags of `prmtrain search`
 _ROWS: Codec[dict[str, Any]] = Codec(lambda rows: json.dumps(rows, default=str).encode(), json.loads)
 
 
@@ -88,6 +90,10 @@ def _candidates(
     for trace in traces:
         if not any(step.strip() for step in trace.steps):
             counts["samples_without_text_dropped"] += 1
+            continue
+        # One that was cut off counts as wrong though its steps may all be right, so it would top the list.
+        if isinstance(record := trace.extra.get(RECORD), dict) and record.get("flag") in _UNRANKED:
+            counts[f"samples_{record['flag']}_dropped"] += 1
             continue
         problem = _digest(trace.problem.split())
         if (key := problem + _digest(trace.steps)) in seen:

@@ -8,9 +8,10 @@ from prmtrain.evaluation.figures import Figure
 from prmtrain.evaluation.searches import MAJORITY, RECORD, Point, Tally, baselines
 
 _TREES = 8  # shown for each method
+_NODES = 500  # shown of a tree, besides its solution
 _HEADER = (
     *("method", "accuracy", "tokens generated", "tokens scored", "flagged"),
-    *("over one sample", "over majority vote with as many tokens"),
+    *("over one sample", "over majority, as many tokens"),
 )
 
 
@@ -78,9 +79,10 @@ def _interest(row: Mapping[str, Any]) -> tuple[bool, ...]:
 
 def _outline(tree: Sequence[Mapping[str, Any]]) -> list[tuple[int, Mapping[str, Any]]]:
     """Depth first, each node with its depth. Among siblings, the solution's own step comes last."""
+    own = [node["state"] in ("accepted", "unguided") for node in tree]
     children: dict[int | None, list[int]] = defaultdict(list)
-    for at, node in sorted(enumerate(tree), key=lambda each: each[1]["state"] in ("accepted", "unguided")):
-        children[node["parent"]].append(at)
+    for at in sorted((at for at in range(len(tree)) if at < _NODES or own[at]), key=own.__getitem__):
+        children[tree[at]["parent"]].append(at)
     outline, stack = [], [(0, at) for at in reversed(children[None])]
     while stack:
         depth, at = stack.pop()

@@ -1,23 +1,30 @@
 """What there is to solve: a question with perhaps a gold answer, or a program with its tests."""
 
 import ast
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from prmtrain.errors import InputError
-from prmtrain.evaluation.answers import Grader, normal_form
+from prmtrain.evaluation.answers import Grader, boxed, normal_form
 from prmtrain.labelling.code import problems as code
 from prmtrain.labelling.code.execute import run_tests
 from prmtrain.labelling.rollouts.outcomes import final_answer, is_right, stated_answer
 from prmtrain.labelling.runner.contract import digest
 from prmtrain.search.steps import FENCE, Boundary
 
+_PROSE = re.compile(r"[=%]|\b[A-Za-z]{3,}\b(?!\()")  # "3 + 4 = 7 apples" votes for its last number, "sqrt(2)" does not
+_MOST_WORDS = 3  # of an answer; "the answer is 3 times what she had" has more to come
+
 
 @dataclass(frozen=True)
 class Problem:
-    """The PRM reads `text`. The policy is asked `question`, and its reply is begun with `opening`."""
+    """The PRM reads `text`. The policy is asked `question`, and its reply is begun with `opening`.
+
+    Only `answer`, which is for grading, may look at the gold answer: even its form would help a search to choose.
+    """
 
     id: str | int
     text: str
@@ -36,17 +43,21 @@ class Problem:
 
     def is_answered(self, solution: str) -> bool:
         """Some servers do not tell the end of a reply from the end of a step, and would be asked to ramble on."""
-        return not self.boundary.code and stated_answer(solution, self.gold_answer or "") is not None
+        if self.boundary.code or (stated := stated_answer(solution, "")) is None:
+            return False
+        return boxed(solution) is not None or (len(stated.split()) <= _MOST_WORDS and any(map(str.isdigit, stated)))
 
     def answer(self, solution: str) -> str | None:
         return solution if self.boundary.code else final_answer(solution, self.gold_answer or "")
 
     def ballot(self, solution: str) -> str | None:
         """What a solution votes for. Programs agree when they differ only in layout and comments."""
-        if (answer := self.answer(solution)) is None or not self.boundary.code:
+        if not self.boundary.code:
+            if (answer := final_answer(solution, "")) and _PROSE.search(answer):
+                answer = stated_answer(solution, "0") or answer  # read as if a number were wanted
             return answer and normal_form(answer)
         try:
-            return digest(ast.dump(code.parse(answer, "the program")))[:16]
+            return digest(ast.dump(code.parse(str(self.answer(solution)), "the program")))[:16]
         except InputError:
             return None
 

@@ -30,7 +30,7 @@ def read_problems(
     solved: dict[tuple[str, str | None], Problem] = {}
     for table in listing.tables:
         first = peek(table.rows())[0]
-        if {*map(fold, first), *(source.columns or ())} & {"canonical_solution", "test_list"}:
+        if {*map(fold, first), *(source.columns or ())} & {"canonical_solution", "entry_point", "test_list"}:
             if boundary is not None and not boundary.code:
                 raise InputError(f"{table.name} holds code, whose steps are lines. Leave out --separator.")
             problems += table.parse(partial(_program, Names(source, counts, code.FIELDS)), counts, on_invalid)

@@ -39,7 +39,7 @@ def result_row(job: Job, judge: Judge, how: Mapping[str, Any]) -> dict[str, Any]
     if isinstance(job.method, BestOfN):
         record["samples"] = [
             {"node": at, **outcome(node), "ballot": job.ballot(node), "tokens": node.tokens}
-            | {"score": None if node.scored is None else node.scored.score}
+            | {"score": None if node.scored is None else node.scored.score, "flag": node.fault}
             for at, node in enumerate(job.nodes[1:])
             if node.ends
         ]
@@ -52,7 +52,7 @@ def result_row(job: Job, judge: Judge, how: Mapping[str, Any]) -> dict[str, Any]
 
 
 def sample_rows(row: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Each sample of a result as a trace of its own, with its scores if it has them."""
+    """Each sample of a result as a trace of its own, with its scores and its flag if it has them."""
     record = row[RECORD]
     for place, sample in enumerate(record["samples"]):
         path, at = [], sample["node"]
@@ -61,6 +61,9 @@ def sample_rows(row: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
             at = node["parent"]
         path.reverse()
         known = {"answer": sample["answer"], "gold_answer": row.get("gold_answer"), "correct": sample["correct"]}
+        known["extra"] = {RECORD: {"flag": sample["flag"]}} if sample["flag"] else {}
+        if sample["answer"] is None and sample["correct"] is not None:
+            known["extra"]["is_correct"] = False  # as PRM800K marks an answerless sample, which `eval` passes over
         trace = Trace(row["problem"], [node["step"] for node in path], id=f"{row['id']}/{place}", **known)
         scores = [node["score"] for node in path]
         yield (trace if sample["score"] is None else ScoredTrace(trace, scores, sample["score"])).to_dict()
