@@ -299,4 +299,4 @@ def test_real_monte_carlo_values_each_end_their_own_prefix(real_data, name, valu
 def test_a_count_of_steps_in_another_case_is_the_datas_own_field(tmp_path):
     row = {"problem": "P", "answer": "1", "prm_score": 0.5, "orm_score": 0.4, "is_correct": True, "Steps": 2}
     (trace,) = read_traces(write_jsonl(tmp_path / "rows.jsonl", [row]))
-    assert (trace.correct, trace.extra["Steps"]) == (True, 2)
+    assert (trace.answer, trace.extra["Steps"]) == ("1", 2)
