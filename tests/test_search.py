@@ -125,8 +125,9 @@ def test_gold_answers_as_gsm8k_and_math_give_them_and_never_a_solutions_own(sear
         {"question": "What is 1 + 1?", "answer": "1 + 1 = 2\n#### 2"},
         {"problem": "What is 2 + 2?", "solution": r"It is \boxed{4}."},
         {"problem": "What is 3 + 3?", "answer": 6},
+        {"problem": "What is 4 + 4?", "ground_truth": "8", "answer": "9"},
     ]
-    assert [row["gold_answer"] for row in search(rows, server.url, "--method", "single").rows] == ["2", "4", "6"]
+    assert [row["gold_answer"] for row in search(rows, server.url, "--method", "single").rows] == [*"2468"]
     solved = [{"problem": "What is 1 + 1?", "steps": [step], "answer": "3", "score": 0.5} for step in "ab"]
     run = search(solved, server.url, "--method", "single")
     assert [row.keys() & {"gold_answer", "score"} for row in run.rows] == [set()]

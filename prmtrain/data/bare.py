@@ -15,7 +15,7 @@ from prmtrain.data.sources import Listing
 
 # A problem may come with a chat that poses it, or with a value of its own.
 SOLUTION_FIELDS = {name for reader in READERS.values() for name in reader.fields}.difference(
-    PROBLEMS, ("answer", "messages", "conversations", "value")
+    PROBLEMS, ("answer", "ground_truth", "messages", "conversations", "value")
 )
 
 
@@ -23,7 +23,8 @@ def is_problem(fields: Mapping[str, Any], source: Source) -> bool:
     columns = source.columns or {}
     names = {*map(fold, fields)}.difference(map(fold, columns.values())).union(columns)
     marked = "value" in names and _has_markers(fields)  # OpenRLHF's rows
-    return not names.isdisjoint(PROBLEMS) and names.isdisjoint(SOLUTION_FIELDS) and not marked
+    sampled = "ground_truth" in names and any(isinstance(each, dict) and "solution" in each for each in fields.values())
+    return not names.isdisjoint(PROBLEMS) and names.isdisjoint(SOLUTION_FIELDS) and not (marked or sampled)
 
 
 def problem_texts(listing: Listing, counts: Counter[str], on_invalid: OnInvalid) -> Iterator[str]:

@@ -14,7 +14,7 @@ from prmtrain.data.sources import Listing
 from prmtrain.errors import InputError
 from prmtrain.labelling.code import problems as code
 from prmtrain.labelling.code.labeller import code_item
-from prmtrain.labelling.rollouts.read import bare_problem, gold_of
+from prmtrain.labelling.rollouts.read import PROBLEM_FIELDS, bare_problem, gold_of
 from prmtrain.labelling.stepwise import row_id
 from prmtrain.search.problems import Problem, Program
 from prmtrain.search.steps import BOUNDARIES, Boundary
@@ -35,7 +35,7 @@ def read_problems(
                 raise InputError(f"{table.name} holds code, whose steps are lines. Leave out --separator.")
             problems += table.parse(partial(_program, Names(source, counts, code.FIELDS)), counts, on_invalid)
         elif source.format is None and source.step_separator is None and is_problem(first, source):
-            names = Names(source, counts, ["solution"])
+            names = Names(source, counts, PROBLEM_FIELDS)
             problems += table.parse(partial(_question, names, boundary or usual), counts, on_invalid)
         else:
             for problem in _posed(parser.traces(table, on_invalid), boundary or usual, counts):

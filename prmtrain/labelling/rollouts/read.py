@@ -22,6 +22,7 @@ from prmtrain.types import Trace
 
 # Neighbours with one problem share the rollouts from their common steps, and the time limit.
 _SOLUTIONS_PER_ITEM = 16
+PROBLEM_FIELDS = ("solution", "ground_truth")  # that may hold the answer, beside the common ones
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def rollout_items(listing: Listing, counts: Counter[str], on_invalid: OnInvalid)
     parser = Parser(listing, PRM800KOptions(), counts)
     for table in listing.tables:
         if source.format is None and source.step_separator is None and is_problem(peek(table.rows())[0], source):
-            yield from table.parse(partial(_item, Names(source, counts, ["solution"])), counts, on_invalid)
+            yield from table.parse(partial(_item, Names(source, counts, PROBLEM_FIELDS)), counts, on_invalid)
         else:
             yield from _groups(_with_gold(parser.traces(table, on_invalid), counts, on_invalid))
     parser.report()
@@ -56,9 +57,10 @@ def bare_problem(fields: Mapping[str, Any]) -> Problem:
     if found := sorted(SOLUTION_FIELDS.intersection(map(fold, fields))):
         raise InputError(f"the row has {found[0]!r}, but the rows before it are problems without solutions")
     Trace(text := fields["problem"], [""])  # checks the text
-    gold = answer_text(fields, "gold_answer") or (answer_text(fields, "answer") or "").rpartition("####")[2]
+    worked = answer_text(fields, "ground_truth") or answer_text(fields, "answer") or ""
+    gold = answer_text(fields, "gold_answer") or worked.rpartition("####")[2]
     gold = boxed(gold) or gold.strip() or boxed(str(fields.get("solution"))) or ""
-    used = ("problem", "id", "gold_answer", "answer", "solution")
+    used = ("problem", "id", "gold_answer", "ground_truth", "answer", "solution")
     return Problem(text, gold, {key: value for key, value in fields.items() if key not in used})
 
 
