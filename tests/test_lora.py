@@ -9,7 +9,7 @@ from runs import ONE_SGD_STEP, SOLUTION, scores, weights
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForTokenClassification
 
-from prmtrain import PRM, InputError, read_traces
+from prmtrain import PRM, InputError, Trace, read_traces
 from prmtrain.config.spec import PRMSpec
 from prmtrain.encoding.encoder import Encoder
 from prmtrain.model.load import ModelSource
@@ -22,12 +22,18 @@ def adapter(folder):
     return load_file(folder / "adapter_model.safetensors")
 
 
+def labelled_part(trace):
+    labels = [label for label in trace.labels if label is not None]
+    return Trace(trace.problem, trace.steps[: len(labels)], labels)
+
+
 def held_out_loss(folder, rows_file, **options):
+    """Over the very pack that training evaluates: with more tokens in it, bf16 rounds otherwise on some CPUs."""
+    traces = map(labelled_part, read_traces(rows_file))
     pairs = [
         (1.0 if label == "neutral" else float(label), score)
-        for scored in PRM.from_pretrained(folder, device="cpu", **options).score_traces(read_traces(rows_file))
+        for scored in PRM.from_pretrained(folder, device="cpu", **options).score_traces(traces)
         for label, score in zip(scored.trace.labels, scored.step_scores, strict=True)
-        if label is not None
     ]
     labels, got = torch.tensor(pairs, dtype=torch.float64).T
     return torch.nn.functional.binary_cross_entropy(got, labels).item()
