@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Literal, Self, get_args
 
 import numpy as np
@@ -22,6 +23,7 @@ from prmtrain.model.check import checked_forward
 from prmtrain.model.hardware import default_device, prefers_bf16
 from prmtrain.model.heads import class_probabilities
 from prmtrain.model.published import ScoringSource
+from prmtrain.packing.forest import depth_first_key, shared_length
 from prmtrain.packing.plan import make_packs
 from prmtrain.rewards import Reward, Splitter
 from prmtrain.serving import Server
@@ -127,6 +129,7 @@ class PRM:
         if not rows:
             return []
         probabilities = self._probabilities(traces, rows, progress)
+        _tie_shared_steps(rows, probabilities)
         return [self._scored(traces[row.trace], probabilities[row.trace], aggregate) for row in rows]
 
     def _fits(self, trace: Trace, row: EncodedTrace, on_invalid: OnInvalid) -> bool:
@@ -183,6 +186,17 @@ class LaunchedPRM(PRM):
         results = super()._run([packs[at] for at in own], progress and ranks.index() == 0)
         by_pack = {at: result for share in ranks.gather(list(zip(own, results, strict=True))) for at, result in share}
         return [by_pack[at] for at in range(len(packs))]
+
+
+def _tie_shared_steps(rows: list[EncodedTrace], probabilities: dict[int, NDArray[np.float64]]) -> None:
+    """A step that several packs compute gets one of their results. Else rounding would break the ties between
+    solutions that share their worst step, and a ranking would depend on the packs."""
+    for before, row in pairwise(sorted(rows, key=lambda row: depth_first_key(row.input_ids))):
+        shared = shared_length(before.input_ids, row.input_ids)
+        count = min((before.ends <= shared).sum(), (row.ends <= shared).sum())
+        alike = (before.ends[:count] == row.ends[:count]) & (before.markers[:count] == row.markers[:count])
+        same = np.flatnonzero(alike)
+        probabilities[row.trace][same] = probabilities[before.trace][same]
 
 
 def _name(trace: Trace) -> str:

@@ -4,8 +4,10 @@ import shutil
 import statistics
 import subprocess
 import sys
+from collections import defaultdict
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -13,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, AutoTokenizer
 
 from prmtrain import PRM, InputError, Trace, read_traces
+from prmtrain.model.heads import class_probabilities
 
 MODELS = {
     "scalar": ("llama", "prm.head=scalar", "prm.template=babelscape"),
@@ -51,6 +54,23 @@ def test_a_score_does_not_depend_on_its_neighbours_or_the_pack(folder, rows_file
         scored = PRM.from_pretrained(folder, **options).score_traces(traces)
         assert [item.trace for item in scored] == traces
         assert [score for item in scored for score in item.step_scores] == close(alone)
+
+
+@pytest.mark.parametrize("options", [{"max_tokens": 1}, {"layout": "rows"}])
+def test_a_shared_step_ties_exactly_however_its_packs_round(folder, rows_file, monkeypatch, options):
+    noise = np.random.default_rng(0)
+
+    def rounded(logits, spec):
+        exact = class_probabilities(logits, spec)
+        return exact * noise.uniform(1, 1 + 1e-6, exact.shape)
+
+    monkeypatch.setattr("prmtrain.scoring.class_probabilities", rounded)
+    by_prefix = defaultdict(set)
+    for item in PRM.from_pretrained(folder, **options).score_traces(read_traces(rows_file)):
+        for at, score in enumerate(item.step_scores):
+            by_prefix[item.trace.problem, *item.trace.steps[: at + 1]].add(score)
+    assert [len(scores) for scores in by_prefix.values()] == [1] * 24  # of 28 steps
+    assert len(set.union(*by_prefix.values())) == 24
 
 
 def test_a_score_does_not_depend_on_labels(folder):
