@@ -2,17 +2,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 2
+CONSTRAINTS ?= constraints.txt
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
-TORCH := $(shell grep '^torch==' constraints.txt)
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(CONSTRAINTS)
+TORCH := $(shell grep '^torch==' $(CONSTRAINTS))
+CORE := equivalence kernels layouts defaults base_models doctor train lora scoring stored label_logic
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test test-oldest lint
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("prmtrain needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 	@# Linux's default torch brings several GB of CUDA libraries, which are no use without a GPU.
@@ -30,6 +32,14 @@ quickstart: install
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# The core tests in an environment of its own, where the pins of constraints-oldest.txt replace the usual ones.
+test-oldest: .venv-oldest/constraints.txt
+	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=$< ARGS="$(CORE:%=tests/test_%.py) $(ARGS)"
+
+.venv-oldest/constraints.txt: constraints-oldest.txt constraints.txt
+	mkdir -p $(@D)
+	awk -F== '!seen[$$1]++' $^ > $@
 
 lint: install
 	$(BIN)/ruff check .

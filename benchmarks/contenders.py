@@ -86,17 +86,29 @@ def limit(job: Job) -> Epoch:
 
 
 def trl(job: Job) -> Epoch:
-    sys.path.insert(0, str(job.trl))
-    from datasets import Dataset
+    config, trainer = import_trl(job.trl)
+    return _trainer_epoch(job, trainer, config(**_settings(job)), classifier(job), trl_rows(job.rows))
+
+
+def import_trl(folder: Path | None) -> tuple[Any, Any]:
+    """`PRMConfig` and `PRMTrainer`, from where `speed.install_trl` has put them."""
+    sys.path.insert(0, str(folder))
     from trl import __version__
     from trl.experimental.prm import PRMConfig, PRMTrainer
 
     assert __version__ == "1.13.0", __version__
+    return PRMConfig, PRMTrainer
+
+
+def trl_rows(path: Path) -> Any:
+    from datasets import Dataset
+
     table = [
         {"prompt": t.problem, "completions": t.steps, "labels": [_IGNORED if x is None else int(x) for x in t.labels]}
-        for t in read_traces(job.rows)
+        for t in read_traces(path)
+        if any(label is not None for label in t.labels)
     ]
-    return _trainer_epoch(job, PRMTrainer, PRMConfig(**_settings(job)), classifier(job), Dataset.from_list(table))
+    return Dataset.from_list(table)
 
 
 def sft(job: Job) -> Epoch:

@@ -20,9 +20,10 @@ from torch import Tensor
 from transformers import AutoModelForTokenClassification, Qwen2Config
 
 from benchmarks.measure import print_table
+from prmtrain.model.architecture import head_shape
 from prmtrain.model.attention import suits_flash
 from prmtrain.model.batch import make_batch
-from prmtrain.model.check import checked_forward
+from prmtrain.model.check import Probe, checked_forward
 from prmtrain.model.forward import MarkerForward, compile_layers
 from prmtrain.model.heads import summed_loss
 from prmtrain.packing.plan import make_packs
@@ -67,7 +68,7 @@ def random_trees(problems: int, *, bushy: bool, steps: int = 12) -> tuple[list[E
 def passing_kernels(model: Any) -> list[Kernel]:
     """The one that `auto` picks, and the slower ones."""
     kernels: list[Kernel] = ["flash", "tiles", "dense"]
-    return kernels[kernels.index(checked_forward(model.eval(), "tree").kernel) :]
+    return kernels[kernels.index(checked_forward(model.eval(), "tree", probe=Probe(autocast=torch.bfloat16)).kernel) :]
 
 
 def gradient_errors(model: Any) -> Iterator[tuple[str, float, float]]:
@@ -181,7 +182,8 @@ def _speeds(model: Any, arguments: argparse.Namespace, peak: float | None) -> It
             tokens, labels, flops = throughput(model, MarkerForward(model, layout, kernel), packs, 4, arguments.steps)
             name = "a row for each label" if layout == "rows" else kernel + ", compiled" * compiled
             if kernel == "flash":
-                name += f" ({np.mean([*map(suits_flash, packs)]):.0%} of the packs; tiles for the rest)"
+                share = np.mean([suits_flash(pack, *head_shape(model.config)[:2]) for pack in packs])
+                name += f" ({share:.0%} of the packs; tiles for the rest)"
             use = "unknown; give --peak" if peak is None else f"{flops / peak / 1e12:.1%}"
             yield [name, "phase 1" if bushy else "phase 2", f"{tokens:,.0f}", f"{labels:,.0f}", use]
 
@@ -198,7 +200,6 @@ def main(argv: list[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     if (device := arguments.device).type == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA device")
-    torch.backends.cuda.enable_cudnn_sdp(False)  # for all, since it plans anew for every shape
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     peak = arguments.peak or next((value for key, value in _PEAKS.items() if key in name), None)
     print(f"{name}, torch {torch.__version__}\n")

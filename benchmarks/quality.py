@@ -82,6 +82,12 @@ def run(arguments: Namespace, folder: Path) -> None:
 
 
 def _curve(keys: list[str], rate: float, seed: int) -> Curve:
+    common = ["model.name_or_path=demo:tiny", "packing.max_tokens=1024", "train.packs_per_step=1"]
+    common += ["train.warmup_steps=0.05", "train.eval_steps=0.1", "train.num_train_epochs=3"]
+    return timed_curve([*common, *keys, f"train.learning_rate={rate}"], seed)
+
+
+def timed_curve(keys: list[str], seed: int) -> Curve:
     """The clock stands still during evaluation."""
     curve: Curve = []
     begin, evaluate, origin = PRMTrainer.begin, PRMTrainer.evaluation_loop, [0.0]
@@ -98,24 +104,19 @@ def _curve(keys: list[str], rate: float, seed: int) -> Curve:
         return output
 
     with tempfile.TemporaryDirectory() as folder, patch.multiple(PRMTrainer, begin=started, evaluation_loop=evaluated):
-        common = [
-            "model.name_or_path=demo:tiny",
-            "packing.max_tokens=1024",
-            "train.packs_per_step=1",
-            "data.cache=false",
-        ]
-        common += ["train.warmup_steps=0.05", "train.eval_steps=0.1", "train.save_strategy=no", "train.use_cpu=true"]
-        own = [f"train.learning_rate={rate}", f"train.seed={seed}", f"data.seed={seed}", f"train.output_dir={folder}"]
-        train(load_recipe(None, [*common, "train.disable_tqdm=true", "train.num_train_epochs=3", *keys, *own]))
+        quiet = ["data.cache=false", "train.save_strategy=no", "train.use_cpu=true", "train.disable_tqdm=true"]
+        train(
+            load_recipe(None, [*quiet, *keys, f"train.seed={seed}", f"data.seed={seed}", f"train.output_dir={folder}"])
+        )
     return curve
 
 
+def reached(curve: Curve, goal: float) -> float:
+    """The time of the first measurement at or above the goal."""
+    return next((seconds for seconds, auroc in curve if auroc >= goal), math.inf)
+
+
 def _line(name: str, rate: float, curves: list[Curve], rows: list[Curve]) -> list[str]:
-    """Both times are those of the first measurement at or above the rows' final AUROC."""
-
-    def reached(curve: Curve, goal: float) -> float:
-        return next((seconds for seconds, auroc in curve if auroc >= goal), math.inf)
-
     sooner = [
         reached(other, other[-1][1]) / reached(own, other[-1][1]) for own, other in zip(curves, rows, strict=True)
     ]

@@ -17,7 +17,7 @@ _HEADER = ("", "Runs", "Tokens", "Seconds an epoch", "Labels a second", "Peak GB
 
 def run(arguments: Namespace, folder: Path) -> None:
     model, chosen = save_model(folder / "model", arguments.layers, arguments.shape), arguments.work or WORKLOADS
-    trl = _install_trl(folder / "trl") if any("trl" in WORKLOADS[name].contenders for name in chosen) else None
+    trl = install_trl(folder / "trl") if any("trl" in WORKLOADS[name].contenders for name in chosen) else None
     for workload in (WORKLOADS[name] for name in chosen):
         traces = workload.sample(arguments.data, arguments.problems or 20)
         rows, scores = save_rows(traces, folder / "rows.jsonl"), "score" in workload.contenders
@@ -48,7 +48,7 @@ def _line(name: str, runs: list[tuple[Epoch, int]], labels: int, ours: float) ->
     return [CONTENDERS[name][0], len(runs), f"{runs[0][0].tokens:,}", *figures, f"{median(seconds) / ours:.2f}"]
 
 
-def _install_trl(folder: Path) -> Path:
+def install_trl(folder: Path) -> Path:
     """The last release with a PRMTrainer. It shares our transformers and torch."""
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(folder), "trl==1.13.0"]
     subprocess.run(command, check=True, stdout=sys.stderr)

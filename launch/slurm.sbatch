@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Train under Slurm. Near the time limit the run saves and is requeued; after that, or preemption, it resumes.
-# Submit from the checkout, with your cluster's own options:
+# Submit from the checkout, or a folder that `prmtrain init` has filled, with your cluster's own options:
 #
 #   sbatch --nodes=2 --gpus-per-node=8 --time=4:00:00 launch/slurm.sbatch configs/zero3.yaml train lightman-prm
 #

@@ -11,8 +11,10 @@ from contextlib import contextmanager
 import prmtrain
 from prmtrain.commands import (
     convert,
+    doctor,
     evaluate,
     export,
+    init,
     inputs,
     inspect,
     label,
@@ -40,12 +42,16 @@ _COMMANDS = {
     "label": label,
     "search": search,
     "select": select,
+    "doctor": doctor,
+    "init": init,
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # Read when torch is imported. Threads that spin while they wait starve each other beside any other busy process.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

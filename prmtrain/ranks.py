@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _BLOCK = 2**24
+_warn_once = cache(logger.warning)
 
 
 def launched() -> int:
@@ -34,12 +36,17 @@ def index() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
+def is_first() -> bool:
+    """Known before the processes have joined, and if they never do."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def own_device(*, use_cpu: bool = False) -> torch.device:
     """This process's device, with a check that the launch fits the machine."""
     device = torch.device("cpu") if use_cpu or _flag("ACCELERATE_USE_CPU") else default_device()
     if "LOCAL_RANK" not in os.environ:
         if _flag("ACCELERATE_USE_CPU") and "MASTER_ADDR" in os.environ and launched() == 1:
-            logger.warning("`accelerate launch --cpu` starts one process only. For several, use configs/cpu_ddp.yaml.")
+            _warn_once("`accelerate launch --cpu` starts one process only. For several, use configs/cpu_ddp.yaml.")
         return device
     if device.type in ("cpu", "mps"):  # Apple's GPU has no collectives
         return torch.device("cpu")
@@ -65,6 +72,11 @@ def gather(value: T) -> list[T]:
     values: list[Any] = [None] * count()
     dist.all_gather_object(values, value)
     return values
+
+
+def first_fault(fault: str | None) -> str | None:
+    """The fault of the first rank that has one, on every rank, so that all take the same way."""
+    return next(filter(None, gather(fault)), None)
 
 
 def wait() -> None:

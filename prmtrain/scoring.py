@@ -19,8 +19,8 @@ from prmtrain.errors import InputError, brief, reject
 from prmtrain.evaluation.steps import calibrated, step_scores
 from prmtrain.model.architecture import is_causal, length_limit
 from prmtrain.model.batch import make_batch
-from prmtrain.model.check import checked_forward
-from prmtrain.model.hardware import default_device, prefers_bf16
+from prmtrain.model.check import Probe, checked_forward
+from prmtrain.model.hardware import default_device, explaining_memory, prefers_bf16
 from prmtrain.model.heads import class_probabilities
 from prmtrain.model.published import ScoringSource
 from prmtrain.packing.forest import depth_first_key, shared_length
@@ -39,7 +39,7 @@ class PRM:
         self._spec = source.scoring_spec
         self._encoder = Encoder(source.tokenizer, self._spec)
         self._limit = length_limit(source.config, source.tokenizer)
-        self._max_tokens = settings.packing.max_tokens
+        self._max_tokens = settings.packing.max_tokens or DEFAULT_MAX_TOKENS
         self._server = None if server is None else Server(server, self._spec)
         if self._server is not None:
             if not is_causal(source.config):
@@ -48,9 +48,11 @@ class PRM:
         device = device or default_device()
         dtype = getattr(torch, settings.model.dtype or ("bfloat16" if prefers_bf16(device) else "float32"))
         kernel = settings.model.attn_implementation
-        self._model = source.scoring_model(dtype=dtype, attn_implementation=kernel, device=device)
-        self._model.to(device)
-        self._forward = checked_forward(self._model, settings.packing.layout, kernel=settings.packing.kernel)
+        with explaining_memory("Set model.dtype=bfloat16, or float16 on an older GPU."):
+            self._model = source.scoring_model(dtype=dtype, attn_implementation=kernel, device=device)
+            self._model.to(device)
+        packing, probe = settings.packing, Probe(source.tokenizer, agree=self._agree)
+        self._forward = checked_forward(self._model, packing.layout, kernel=packing.kernel, probe=probe)
 
     @classmethod
     def from_pretrained(
@@ -132,6 +134,9 @@ class PRM:
         _tie_shared_steps(rows, probabilities)
         return [self._scored(traces[row.trace], probabilities[row.trace], aggregate) for row in rows]
 
+    def _agree(self, fault: str | None) -> str | None:
+        return fault
+
     def _fits(self, trace: Trace, row: EncodedTrace, on_invalid: OnInvalid) -> bool:
         if self._limit is None or len(row.input_ids) <= self._limit:
             return True
@@ -145,7 +150,8 @@ class PRM:
 
     def _scored(self, trace: Trace, probabilities: NDArray[np.float64], aggregate: Aggregate) -> ScoredTrace:
         if not np.isfinite(probabilities).all():
-            raise InputError(f"{_name(trace)}: the model's output is not finite.")
+            overflows = self._server is None and self._model.dtype == torch.float16
+            raise InputError(f"{_name(trace)}: the model's output is not finite{' in float16' * overflows}.")
         probabilities = calibrated(probabilities, self._spec.score_neutral_as, self._spec.temperature)
         scores = step_scores(probabilities, self._spec.score_neutral_as).tolist()
         by_class = dict(zip(self._spec.classes, probabilities.T.tolist(), strict=True))
@@ -167,6 +173,7 @@ class PRM:
         return dict(enumerate(np.split(table, starts[1:])))
 
     @torch.inference_mode()
+    @explaining_memory("Lower packing.max_tokens.")
     def _run(self, packs: list[Pack], progress: bool) -> list[NDArray[np.float64]]:
         """Each pack's class probabilities at its markers."""
         shown = tqdm(packs, desc="Scoring", unit="pack", disable=not progress)
@@ -180,6 +187,9 @@ class LaunchedPRM(PRM):
     def __init__(self, source: ScoringSource, settings: Recipe) -> None:
         ranks.join(device := ranks.own_device())
         super().__init__(source, settings, device)
+
+    def _agree(self, fault: str | None) -> str | None:
+        return ranks.first_fault(fault)
 
     def _run(self, packs: list[Pack], progress: bool) -> list[NDArray[np.float64]]:
         own = sorted(range(len(packs)), key=lambda at: -len(packs[at].input_ids))[ranks.index() :: ranks.count()]

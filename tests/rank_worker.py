@@ -36,6 +36,8 @@ def observe(trainer):
         "held_weights": held(getattr(weight, "ds_tensor", weight) for weight in model.parameters()),
         "held_moments": held(states),
         "dtype": str(model.dtype),
+        "sums_in": str(wrapped.get_data_types()[1]) if trainer.is_deepspeed_enabled else None,
+        "released": not all(getattr(weight, "ds_persist", True) for weight in model.parameters()),
     }
 
 

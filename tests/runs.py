@@ -18,7 +18,8 @@ from prmtrain import PRM
 
 ROOT = Path(__file__).parents[1]
 SOLUTION = ("What is 1 + 3?", ["1 + 3 = 4", "Add."])
-# One plain gradient step over all the data, so that the weights show the gradient and its scale.
+# One plain gradient step over all the data, so that the weights show the gradient and its scale. Start it from a
+# trained PRM: a new head is zero, and passes no gradient down.
 ONE_SGD_STEP = ("train.max_steps=1", "train.optim=sgd", "train.learning_rate=1", "train.max_grad_norm=0")
 PRMTRAIN = (sys.executable, "-m", "prmtrain")
 

@@ -28,7 +28,7 @@ CONFIGS = {
 }
 # Each differs from another config in one setting, so it runs fewer jobs.
 VARIANTS = ("zero1", "zero3_offload")
-EXTRA_JOBS = ("checkpointing", "best", "lora", "lora_bf16", "bf16", "demo", "sft")
+EXTRA_JOBS = ("wide", "silent", "checkpointing", "best", "lora", "lora_bf16", "bf16", "demo", "sft")
 
 
 def each_config(*names):
@@ -38,7 +38,7 @@ def each_config(*names):
 
 
 @pytest.fixture(scope="module")
-def jobs(tmp_path_factory, base_model, rows_file):
+def jobs(tmp_path_factory, base_model, trained, rows_file):
     root = tmp_path_factory.mktemp("jobs")
     long = {"problem": "A much longer problem " * 3, "steps": ["Add.", "No."], "labels": [0.999, False]}
     heavy = tiny.write_jsonl(root / "heavy.jsonl", [long])
@@ -53,15 +53,22 @@ def jobs(tmp_path_factory, base_model, rows_file):
     several = ["train", *data, f"data.eval={rows_file}", "train.packs_per_step=3", "train.num_train_epochs=3"]
     several += ["train.learning_rate=1e-3", "train.adam_epsilon=1e-4", "train.max_grad_norm=0.5", "train.save_steps=3"]
     several += ["train.eval_steps=3"]
+    # Its matrices are above DeepSpeed's persistence threshold, so ZeRO-3 releases them between layers.
+    wide = tiny.save_base_model(root / "wide", "llama", intermediate_size=4096, initializer_range=0.05)
     lora = [*several, "lora.r=2", "train.activation_checkpointing=true"]
     jobs = {head: [*one_step, f"prm.head={head}"] for head in HEADS}
     jobs["scalar"] += ["data.cache=false"]  # so that the packs are sent to the other rank
+    for head in HEADS[:2]:  # a new head is zero, and would pass no gradient down
+        jobs[head] += [f"model.name_or_path={trained(f'prm.head={head}')}"]
+    jobs["classifier"] += ["train.packs_per_pass=1"]
     jobs["label_token"] += [f"model.name_or_path={tied}", "prm.loss=full_vocabulary"]
     jobs |= {f"{head}_start": [*jobs[head], "train.max_steps=0"] for head in HEADS}
     return jobs | {
         "several": several,
         "checkpointing": [*several, "train.activation_checkpointing=true", "packing.layout=rows", "train.max_steps=3"],
         "best": [*several, "train.early_stopping_patience=2", "train.greater_is_better=true", "train.eval_steps=1"],
+        "wide": [*several, f"model.name_or_path={wide}", "train.max_steps=3", "train.packs_per_pass=1"],
+        "silent": ["train", *data[:3], "train.use_cpu=true", "train.head_warmup_steps=2", "train.adam_epsilon=1e-4"],
         "bf16": [*several, "train.bf16=true"],
         "lora": lora,
         "lora_bf16": [*lora, "train.bf16=true", "model.dtype=bfloat16"],
@@ -126,6 +133,12 @@ def test_the_ranks_are_real_and_sharded(two):
         assert seen["held_moments"] / seen["weights"] == pytest.approx(moment_share, abs=0.01)
 
 
+@pytest.mark.parametrize("config", ["zero2", "cpu_zero3"])
+def test_deepspeed_sums_bf16_gradients_in_fp32_and_zero3_releases_large_weights(two):
+    assert two.seen[0]["bf16"]["sums_in"] == "torch.float32"
+    assert two.seen[0]["wide"]["released"] == (two.config == "cpu_zero3")
+
+
 @pytest.mark.parametrize("config", CONFIGS)
 def test_data_is_prepared_once_and_each_pack_runs_once_an_epoch(two):
     first, second = (rank["several"] for rank in two.seen)
@@ -146,7 +159,7 @@ def test_the_gradient_is_that_of_one_process(one, two, head):
     assert metrics(two.root / head)["train_loss"] == pytest.approx(metrics(one / head)["train_loss"], rel=1e-5)
 
 
-@each_config("several", "checkpointing", "best", "lora", "demo", "sft")
+@each_config("several", "wide", "silent", "checkpointing", "best", "lora", "demo", "sft")
 def test_a_run_does_not_depend_on_the_ranks(one, two, name):
     difference = (weights(two.root / name) - weights(one / name)).abs().max()
     print(f"{two.config}, {name}: largest weight difference {difference:.1e}")

@@ -56,7 +56,7 @@ def load(folder, head, kernel=None):
     recipe = load_recipe(None, [f"model.name_or_path={folder}", *HEADS[head]])
     source = model_source(recipe.model)
     _, spec = resolve(recipe, source)
-    torch.manual_seed(0)
+    # With no prior a new head is drawn. One at zero would pass no gradient down, and so hide a wrong mask.
     return source.model(spec, dtype=torch.float32, attn_implementation=kernel), spec, source.tokenizer
 
 
@@ -153,20 +153,27 @@ class KeepGradient(TrainerCallback):
 
 
 @pytest.mark.parametrize("head", HEADS)
-@pytest.mark.parametrize(("max_tokens", "packs", "accumulation"), [(99, 1, 1), (20, 2, 2), (10, 4, 4), (10, 4, 7)])
-def test_trainer_gradient_does_not_depend_on_accumulation(base_model, tmp_path, head, max_tokens, packs, accumulation):
+@pytest.mark.parametrize(
+    ("max_tokens", "packs", "accumulation", "joined"),
+    [(99, 1, 1, 1), (20, 2, 2, 1), (10, 4, 4, 1), (10, 4, 7, 1), (10, 4, 4, 3), (10, 4, 7, 7)],
+)
+def test_trainer_gradient_does_not_depend_on_accumulation(
+    base_model, tmp_path, head, max_tokens, packs, accumulation, joined
+):
     model, spec, tokenizer = load(base_model("mistral"), head)
     expected = oracle.mean_loss(model, FOREST, spec)
     gradient = oracle.gradient(model, expected)
     own = packs_of(FOREST, spec, "tree", max_tokens)
     sizes, masses = [len(pack.input_ids) for pack in own], [float(pack.target_mass.sum()) for pack in own]
-    corpus = PackedCorpus(own, [], sizes, masses, {"sharing_ratio": 1}, "", "")
+    corpus = PackedCorpus(own, [], sizes, masses, [], 0.0, {}, {"sharing_ratio": 1}, "", "")
     assert len(corpus.packs) == packs
 
     section = TrainSection(
         output_dir=str(tmp_path),
         packs_per_step=accumulation,
+        packs_per_pass=joined,
         learning_rate=0,
+        num_train_epochs=1,
         max_grad_norm=0,
         save_strategy="no",
         use_cpu=True,

@@ -1,5 +1,7 @@
 """What only a GPU can show. Run these with `make test ARGS="-m gpu"`."""
 
+import json
+
 import oracle
 import pytest
 import runs
@@ -28,8 +30,8 @@ def test_a_gpu_is_picked_and_scores_like_the_cpu(train):
 
 
 @pytest.mark.parametrize("head", HEADS)
-def test_the_bf16_gradient_is_close_to_fp32(train, bf16, head):
-    step = (*ONE_SGD_STEP, f"prm.head={head}", "train.activation_checkpointing=true")
+def test_the_bf16_gradient_is_close_to_fp32(train, trained, bf16, head):
+    step = (*ONE_SGD_STEP, f"model.name_or_path={trained(f'prm.head={head}')}", "train.activation_checkpointing=true")
     start = weights(train(*step, "train.max_steps=0", name="start").folder)
     full, half = train(*step, "train.bf16=false", name="full"), train(*step)
     assert (full.metrics["precision"], half.metrics["precision"]) == ("float32", "bfloat16")
@@ -38,6 +40,7 @@ def test_the_bf16_gradient_is_close_to_fp32(train, bf16, head):
 
 @pytest.mark.parametrize("head", HEADS)
 def test_qlora_learns_and_reloads(train, rows_file, bf16, head):
+    pytest.importorskip("bitsandbytes")
     qlora = (
         "lora.r=4",
         "model.load_in_4bit=true",
@@ -76,12 +79,15 @@ def test_the_kernels_are_exact_and_no_step_waits_or_recompiles(bf16):
 
 
 @pytest.mark.parametrize("config", ["ddp", "zero1", "zero2", "zero3", "zero3_offload", "fsdp2"])
-def test_nccl_gives_the_gradient_of_one_process(train, rows_file, tmp_path, config):
+def test_nccl_gives_the_gradient_of_one_process(train, trained, rows_file, tmp_path, config):
     """With one GPU, DeepSpeed and FSDP still run their collectives over NCCL, as one rank."""
+    if config.startswith("zero"):
+        pytest.importorskip("deepspeed")
     count = min(torch.cuda.device_count(), 2)
     if config == "ddp" and count == 1:
         pytest.skip("needs two GPUs")
     step = (*ONE_SGD_STEP, "train.bf16=false", "packing.max_tokens=50", f"data.eval={rows_file}")
+    step += (f"model.name_or_path={trained()}", "train.packs_per_step=8")
     start, one = weights(train(*step, "train.max_steps=0", name="start").folder), train(*step)
     launch = runs.launcher(f"{config}.yaml", "--num_processes", count, "--main_process_port", 0, "-m", "prmtrain")
     command = [*launch, "train", one.folder, f"train.output_dir={tmp_path / 'ranks'}"]
@@ -92,3 +98,8 @@ def test_nccl_gives_the_gradient_of_one_process(train, rows_file, tmp_path, conf
     assert (got["device"], got["world_size"]) == ("cuda", count)
     assert config.startswith(got["strategy"])
     assert oracle.relative_error(start - weights(tmp_path / "ranks"), start - weights(one.folder)) < 1e-4
+
+
+def test_the_doctor_finds_flash_and_a_right_gradient(cli, bf16, tmp_path):
+    result = cli("doctor", f"train.output_dir={tmp_path / 'run'}", "--json")
+    assert {"device": "cuda", "kernel": "flash", "faults": {}}.items() <= json.loads(result.out).items()

@@ -28,9 +28,7 @@ from prmtrain.training import resumable
 CPU = torch.device("cpu")
 
 
-def flash(
-    query, key, value, query_starts, key_starts, most_queries, most_keys, *, scale, window_size, enable_gqa, shift=True
-):
+def flash(query, key, value, query_starts, key_starts, most_queries, most_keys, *, scale, window_size, shift=True, **_):
     """FlashAttention's contract in plain torch: each sequence's last query is level with its last key."""
     assert (query_starts.dtype, key_starts.dtype, window_size[1]) == (torch.int32, torch.int32, 0)
     assert (query_starts.diff().max(), key_starts.diff().max()) == (most_queries, most_keys)
@@ -39,7 +37,7 @@ def flash(
         behind = torch.arange(len(q))[:, None] + shift * (len(k) - len(q)) - torch.arange(len(k))
         visible = (behind >= 0) & ((behind <= window_size[0]) | (window_size[0] < 0))
         q, k, v = (part.transpose(0, 1) for part in (q, k, v))
-        outputs.append(sdpa(q, k, v, visible, scale=scale, enable_gqa=enable_gqa).transpose(0, 1))
+        outputs.append(sdpa(q, k, v, visible, scale=scale, enable_gqa=True).transpose(0, 1))
     return torch.cat(outputs)
 
 
@@ -124,7 +122,7 @@ def test_tiles_stand_in_where_flash_does_not_suit(monkeypatch, leaves, dtype, dr
     monkeypatch.setattr(kernels, "varlen_attn", lambda *given, **named: calls.append(1) or flash(*given, **named))
     pack = build_pack(encoded([([*range(50), 100 + leaf], [(50, True, 1.0)]) for leaf in range(leaves)]))
     states = torch.randn(1, 2, len(pack.input_ids), 8, dtype=dtype)
-    attention.PackAttention(pack, [None], 8)(0, states, states, states, None, dropout)
+    attention.PackAttention(pack, [None], (2, 2, 8))(0, states, states, states, None, dropout)
     assert bool(calls) == used
 
 

@@ -22,7 +22,7 @@ from prmtrain.model.load import ModelSource
 from prmtrain.sweep.definition import base_recipe, load_sweep
 from prmtrain.training.resolve import resolve
 
-SCRIPTED = ("label-", "search", "active-learning")  # these make their own data, and have tests of their own
+SCRIPTED = ("label-", "search", "active-learning", "laptop")  # these make their own data, and have tests of their own
 RECIPES = sorted(name for name in bundled_recipes() if not name.startswith(SCRIPTED))
 SFT_RECIPES = sorted(name for name in bundled_recipes("sft.yaml") if not name.startswith(SCRIPTED))
 IN_ONE_PROCESS = "import json, sys; from prmtrain.cli import main; sys.exit(any(map(main, json.loads(sys.argv[1]))))"

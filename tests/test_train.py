@@ -42,7 +42,7 @@ def test_the_resolved_recipe_repeats_the_run(train, cli, tmp_path):
 
 
 def test_a_step_from_a_file_has_the_row_by_row_gradient(train, rows_file):
-    start = train("train.max_steps=0", name="start").folder
+    start = train(name="start").folder  # after some steps, so that the head passes a gradient down
     model = AutoModelForTokenClassification.from_pretrained(start)
     spec, traces = PRMSpec.load(start / "prm.json"), read_traces(rows_file)
     rows = []
@@ -57,7 +57,7 @@ def test_a_step_from_a_file_has_the_row_by_row_gradient(train, rows_file):
 
     for layout, max_tokens in [("tree", 4096), ("tree", 40), ("rows", 70)]:
         packing = (f"packing.layout={layout}", f"packing.max_tokens={max_tokens}", "train.packs_per_step=16")
-        run = train(*ONE_SGD_STEP, *packing, name=f"{layout}{max_tokens}")
+        run = train(f"model.name_or_path={start}", *ONE_SGD_STEP, *packing, name=f"{layout}{max_tokens}")
         assert run.metrics["train_loss"] == pytest.approx(loss.item(), rel=1e-5)
         assert oracle.relative_error(weights(start) - weights(run.folder), gradient) < 1e-5
 

@@ -23,11 +23,11 @@ _DATA_KEYS = (
     "on_invalid",
     "prm800k",
 )
-_MEMORY_KEYS = ("bf16", "optim", "activation_checkpointing")
+_TRAIN_KEYS = ("bf16", "optim", "activation_checkpointing", "labels_per_step", "packs_per_step")
 
 
 def configure(parser: ArgumentParser) -> None:
-    keys = (*(f"data.{key}" for key in _DATA_KEYS), *(f"train.{key}" for key in _MEMORY_KEYS))
+    keys = (*(f"data.{key}" for key in _DATA_KEYS), *(f"train.{key}" for key in _TRAIN_KEYS))
     add_input_arguments(parser, ("model", "lora", "prm", "packing", *keys))
     parser.add_argument("--model", help="a base model or a trained PRM; its weights are not loaded")
     parser.add_argument("--recipe", help="take the model and the settings from this recipe")

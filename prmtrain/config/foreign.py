@@ -1,6 +1,6 @@
 """The settings of TRL, LLaMA-Factory and OpenRLHF, and what to write here instead. None is taken as ours.
 
-They are named and not translated because few mean quite the same: a batch of rows is no batch of packs.
+They are named and not translated because few mean quite the same: a batch of rows is no batch of labels.
 """
 
 from collections.abc import Collection
@@ -41,8 +41,8 @@ FOREIGN: tuple[tuple[str, str | None, str], ...] = (
     ("train_on_last_step_only mask_history", "data.last_step_only", ""),
     ("overwrite_cache", "data.cache", "changed data is never read from the cache"),
     ("packing neat_packing packing_samples padding_free", "packing.max_tokens", "rows are always packed"),
-    ("per_device_train_batch_size gradient_accumulation_steps", "train.packs_per_step", _BATCH),
-    ("train_batch_size micro_train_batch_size", "train.packs_per_step", _BATCH),
+    ("per_device_train_batch_size gradient_accumulation_steps", "train.labels_per_step", _BATCH),
+    ("train_batch_size micro_train_batch_size", "train.labels_per_step", _BATCH),
     ("per_device_eval_batch_size", "packing.max_tokens", "one pack is evaluated at a time"),
     ("save_path ckpt_path", "train.output_dir", ""),
     ("seed", "train.seed", ""),
@@ -93,7 +93,7 @@ def advice(name: str, known: Collection[str]) -> str | None:
     if name not in _BY_NAME:
         return None
     ours, note = _BY_NAME[name]
-    if ours == "train.packs_per_step" and ours not in known:
+    if ours == "train.labels_per_step" and ours not in known:
         ours = "train.rows_per_step"
     if ours is None:
         return f"Here {note}."

@@ -56,7 +56,7 @@ def _as_override(key: str, value: Any) -> str:
 
 
 def bundled_folder(name: str) -> Path:
-    """A wheel holds `recipes` and `configs` inside the package; a checkout holds them beside it."""
+    """A wheel holds `recipes`, `configs` and `launch` inside the package; a checkout holds them beside it."""
     package = Path(__file__).parents[1]
     return package / name if (package / name).is_dir() else package.parent / name
 

@@ -1,4 +1,4 @@
-"""The recipe's schema. A key left at None is settled later, from the model or the hardware."""
+"""The recipe's schema. A key left at None is settled later, from the data, the model or the hardware."""
 
 import os
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -10,6 +10,7 @@ from pydantic import (
     Discriminator,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     Tag,
@@ -51,7 +52,7 @@ ModelFormat = Literal["qwen", "skywork", "math-shepherd", "rlhflow", "fover", "b
 NeutralPolicy = Literal["positive", "negative", "ignore", "class"]
 ZeroMeans = Literal["wrong", "neutral"]
 OnInvalid = Literal["error", "skip"]
-DType = Literal["float32", "bfloat16"]
+DType = Literal["float32", "bfloat16", "float16"]
 KeepOrDrop = Literal["keep", "drop"]
 
 
@@ -59,6 +60,7 @@ class BaseModelSection(Section):
     name_or_path: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
+    layers: PositiveInt | None = None
     dtype: DType | None = None
     attn_implementation: str | None = None
     dropout: bool = False
@@ -174,7 +176,7 @@ class DataSection(BaseDataSection):
 
 class PackingSection(Section):
     layout: Literal["tree", "rows"] | None = None
-    max_tokens: PositiveInt = DEFAULT_MAX_TOKENS
+    max_tokens: PositiveInt | None = None
     branch_tokens: PositiveInt | None = None
     kernel: Literal["auto"] | Kernel = "auto"
 
@@ -189,8 +191,8 @@ class BaseTrainSection(Section):
     BATCH_KEY: ClassVar[str]
 
     output_dir: str = Field(default="runs/prm", min_length=1)
-    learning_rate: NonNegativeFloat = 1e-5
-    num_train_epochs: NonNegativeFloat = 1.0
+    learning_rate: NonNegativeFloat | None = None
+    num_train_epochs: NonNegativeFloat | None = None
     max_steps: int = Field(default=-1, ge=-1)
     seed: int = Field(default=42, ge=0, lt=2**32)
     resume: bool = False
@@ -213,10 +215,13 @@ class BaseTrainSection(Section):
 class TrainSection(BaseTrainSection):
     BATCH_KEY = "train.packs_per_step"
 
-    packs_per_step: PositiveInt = 8
+    labels_per_step: PositiveInt | None = None
+    packs_per_step: PositiveInt | None = None
+    packs_per_pass: PositiveInt | None = None
+    head_warmup_steps: NonNegativeInt = 0
 
     def batch(self) -> tuple[int, int]:
-        return self.packs_per_step, 1
+        return self.packs_per_step or 1, self.packs_per_pass or 1
 
 
 class Recipe(Section):
@@ -237,6 +242,8 @@ class SFTTrainSection(BaseTrainSection):
     BATCH_KEY = "train.rows_per_step"
 
     output_dir: str = Field(default="runs/sft", min_length=1)
+    learning_rate: NonNegativeFloat = 1e-5
+    num_train_epochs: NonNegativeFloat = 1.0
     rows_per_step: PositiveInt = 32
     rows_per_pass: PositiveInt = 4
 

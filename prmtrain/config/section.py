@@ -11,7 +11,7 @@ from prmtrain.config import foreign
 from prmtrain.config.yaml_text import Spelt
 from prmtrain.errors import InputError, brief
 
-_ABBREVIATIONS = {"rank": "r", "lr": "learning_rate", "epochs": "num_train_epochs", "batch_size": "packs_per_step"}
+_ABBREVIATIONS = {"rank": "r", "lr": "learning_rate", "epochs": "num_train_epochs", "batch_size": "labels_per_step"}
 _EXPECTED = {"model_type": "Input should be a mapping of keys", "string_type": "Input should be text; put it in quotes"}
 _NOT_TEXT = "this key is text, but its value reads as the number {}. Put it in quotes."
 # What is meant by a value that stands in place of a whole section.

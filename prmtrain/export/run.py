@@ -20,10 +20,11 @@ from prmtrain.errors import InputError
 from prmtrain.model.architecture import available_heads, is_causal
 from prmtrain.model.heads import head_modules
 from prmtrain.model.published import ScoringSource
+from prmtrain.model.saving import make_saveable
 from prmtrain.scoring import PRM
 from prmtrain.types import Trace
 
-_TOLERANCE = {"float32": 1e-4, "bfloat16": 5e-2}
+_TOLERANCE = {"float32": 1e-4, "bfloat16": 5e-2, "float16": 5e-2}
 _PROBES = [
     Trace("What is 2+3*4?", ["3*4 = 12", "Now add 2.", "2+12 = 15"]),
     Trace("Solve $x^2 = 9$ for $x > 0$.", ["Take the root:\n$x = \\pm 3$.", "So $\\boxed{3}$."]),
@@ -93,6 +94,7 @@ def _write(source: ScoringSource, draft: Path, title: str, babelscape: bool, dty
     vars(model.config).pop("auto_map", None)
     if babelscape:
         model.config.auto_map = {"AutoModel": f"{_MODULE}.StepScorer"}
+    make_saveable(model)
     model.to(getattr(torch, dtype)).save_pretrained(draft)
     source.tokenizer.save_pretrained(draft)
     spec.save(draft)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import inspect
 import logging
@@ -47,6 +48,22 @@ def is_causal(config: PreTrainedConfig) -> bool:
     if type(config) in MODEL_FOR_MASKED_LM_MAPPING:
         return bool(getattr(config, "is_decoder", False))
     return bool(getattr(text, "is_causal", True))
+
+
+def first_layers(config: PreTrainedConfig, count: int) -> PreTrainedConfig:
+    """The configuration of a stock model that has only the first `count` layers."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    if not count <= (total := getattr(text, "num_hidden_layers", 0)):
+        raise InputError(f"model.layers is {count}, but the model has {total} layers.")
+    for key, value in list(vars(text).items()):
+        by_layer = "layer" in key or key.endswith(("_size", "_heads"))
+        if by_layer and isinstance(value, list | tuple) and len(value) == total:
+            setattr(text, key, value[:count])
+    if getattr(text, "num_kv_shared_layers", 0):  # the last layers, which reuse the keys of earlier ones
+        text.num_kv_shared_layers = max(text.num_kv_shared_layers - (total - count), 0)
+    text.num_hidden_layers = count
+    return config
 
 
 def layer_windows(config: PreTrainedConfig) -> dict[str, int | None]:

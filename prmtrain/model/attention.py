@@ -19,20 +19,25 @@ _MOST_COPIES = 8
 Attention = Callable[[int, Tensor, Tensor, Tensor, float | None, float], Tensor]  # layer, q, k, v, scale, dropout
 
 
-def suits_flash(pack: Pack) -> bool:
-    """It needs a copy of the path for every chain. Where that is many times the pack, tiles take less memory."""
-    return bool(pack.position_ids[run_starts(pack)].sum() <= _MOST_COPIES * len(pack.input_ids))
+def suits_flash(pack: Pack, heads: int, key_heads: int) -> bool:
+    """It needs a copy of the path's keys for every chain. Where that is many times the queries, tiles take less memory.
+
+    Grouped heads make the keys smaller than the queries, so they allow more copies.
+    """
+    copied = int(pack.position_ids[run_starts(pack)].sum())
+    return copied * key_heads <= _MOST_COPIES * len(pack.input_ids) * heads
 
 
 class PackAttention:
     """Serves all layers of one pass, and prepares each kernel once.
 
-    `windows` has each layer's sliding window. `flash_size` is the head size for which FlashAttention passed its check.
+    `windows` has each layer's sliding window. `flash_shape` is the number of query heads, that of key heads, and their
+    size, if FlashAttention passed its check with them.
     """
 
-    def __init__(self, pack: Pack, windows: list[int | None], flash_size: int | None) -> None:
+    def __init__(self, pack: Pack, windows: list[int | None], flash_shape: tuple[int, int, int] | None) -> None:
         self._pack, self._windows = pack, windows
-        self._flash_size = flash_size if flash_size and suits_flash(pack) else None
+        self._flash_size = flash_shape[2] if flash_shape and suits_flash(pack, *flash_shape[:2]) else None
         self._kernels: dict[tuple[int | None, torch.device], Runs | Tiles] = {}
 
     def __call__(

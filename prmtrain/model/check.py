@@ -1,51 +1,86 @@
 """The start-up check: a wrong mask gives plausible numbers and no error, so we test the real model before use.
 
-A small tree is run packed and row by row, about 150 tokens in all. It cannot reach a sliding window; the test
-suite covers those.
+A small tree of text is run packed and row by row, under 200 tokens in all. It compares hidden states, because a new
+head is zero and would hide any fault. It cannot reach a sliding window; the test suite covers those.
 """
 
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.trainer_utils import unwrap_peft_model
 
 from prmtrain.errors import InputError, first_line
 from prmtrain.model.architecture import choose_layout, fall_back, head_shape
 from prmtrain.model.batch import make_batch
 from prmtrain.model.forward import MarkerForward
-from prmtrain.model.kernels import Runs, Tiles
+from prmtrain.model.heads import head_modules
+from prmtrain.model.kernels import Runs, Tiles, without_cudnn
 from prmtrain.packing.forest import build_pack
 from prmtrain.types import EncodedTrace, Kernel, Layout, Pack
 
 logger = logging.getLogger(__name__)
 
-# As shares of the largest logit: packed against row by row, and a branch before and after its sibling changes.
+# The most that `_gap` may be: packed against row by row, and for a branch before and after its sibling changes.
 _FULL_PRECISION = (2e-3, 1e-4)
-_HALF_PRECISION = (1e-1, 3e-2)
+_HALF_PRECISION = (1.5e-1, 5e-2)
 _FLASH_AGREEMENT = 3e-2
 
-_PASSED = "Start-up check passed: packed scores equal row-by-row scores."
+_PASSED = "Start-up check passed: packed and row-by-row hidden states agree."
+_DAMAGED = "the model's outputs are not finite; its weights are damaged, or overflow in float16."
+# A trunk, two branches of it, a branch of a branch, and a second tree.
+_TEXTS = (
+    "A baker has twelve trays with eight rolls on each.",
+    " She sells half of the rolls before noon, which leaves 48.",
+    " If three trays burn in the oven, then nine trays remain.",
+    " plus four more make sixteen, and no tray is empty now.",
+    "Let x be the smallest prime number that is greater than ten.",
+)
+_LENGTHS = (8, 11, 11, 9, 9)  # in tokens
 
 _Rows = list[NDArray[np.int32]]
 
 
+@dataclass(frozen=True)
+class Probe:
+    """How the model is going to be run."""
+
+    tokenizer: PreTrainedTokenizerBase | None = None  # without one, the rows are random ids
+    autocast: torch.dtype | None = None
+    agree: Callable[[str | None], str | None] = lambda fault: fault  # this rank's fault to the one that all act on
+
+    def is_half(self, model: PreTrainedModel) -> bool:
+        return self.autocast is not None or model.dtype != torch.float32
+
+
+_ALONE = Probe()
+
+
 def checked_forward(
-    model: PreTrainedModel, requested: str | None, layout: Layout = "tree", kernel: Kernel | Literal["auto"] = "auto"
+    model: PreTrainedModel,
+    requested: str | None,
+    layout: Layout = "tree",
+    kernel: Kernel | Literal["auto"] = "auto",
+    probe: Probe = _ALONE,
 ) -> MarkerForward:
     """The fastest layout and kernel that the user allows and that pass the check, starting from `layout`."""
     if layout == "tree":
         layout = choose_layout(model.config, requested, model.config._attn_implementation)
-    forward, fault = _fastest(model, layout, kernel, model, model.device)
-    if fault is not None and layout == "tree":
-        layout = fall_back(requested, f"it failed the start-up check ({fault})", "rows")
-        forward, fault = _fastest(model, layout, "auto", model, model.device)
-    if fault is not None and layout == "rows":
-        layout = fall_back(requested, f"whole rows failed the start-up check ({fault})", "prefixes")
-        forward, fault = _fastest(model, layout, "auto", model, model.device)
+    with torch.autocast(model.device.type, probe.autocast, enabled=probe.autocast is not None):
+        forward, fault = _fastest(model, layout, kernel, model, model.device, probe)
+        if fault is not None and layout == "tree":
+            layout = fall_back(requested, f"it failed the start-up check ({fault})", "rows")
+            forward, fault = _fastest(model, layout, "auto", model, model.device, probe)
+        if fault is not None and layout == "rows":
+            layout = fall_back(requested, f"whole rows failed the start-up check ({fault})", "prefixes")
+            forward, fault = _fastest(model, layout, "auto", model, model.device, probe)
     if fault is not None:
         raise InputError(f"the model failed the start-up check in every layout: {fault}.")
     logger.info(_PASSED)
@@ -58,11 +93,11 @@ def checked_sharded(
     layout: Layout,
     kernel: Kernel | Literal["auto"],
     device: torch.device,
-    half: bool,
+    probe: Probe,
 ) -> MarkerForward:
     """A sharded model runs only once it is wrapped, when the packs are built and the layout cannot change."""
     wrapped.eval()
-    forward, fault = _fastest(model, layout, kernel, wrapped, device, half=half)
+    forward, fault = _fastest(model, layout, kernel, wrapped, device, probe)
     if fault is not None:
         advice = " Set packing.layout=rows." if layout == "tree" else ""
         raise InputError(f"the model failed the start-up check: {fault}.{advice}")
@@ -76,25 +111,26 @@ def _fastest(
     asked: Kernel | Literal["auto"],
     wrapped: nn.Module,
     device: torch.device,
-    *,
-    half: bool = False,
+    probe: Probe,
 ) -> tuple[MarkerForward, str | None]:
-    """The first kernel that passes; or the last, with its fault."""
-    obstacle = _kernel_obstacle(model, layout)
-    for kernel in _kernels_before_dense(asked, obstacle, device):
-        fault = obstacle or (flash_fault(model.config, device) if kernel == "flash" else None)
+    """The first kernel that passes on every rank; or the last, with its fault."""
+    obstacle, half = _kernel_obstacle(model, layout), probe.is_half(model)
+    for kernel in _kernels_before_dense(asked, obstacle, flash=half and device.type == "cuda"):
+        fault = probe.agree(obstacle or (flash_fault(model.config, device) if kernel == "flash" else None))
         if fault is None:
-            forward = MarkerForward(model, layout, kernel)
-            if (fault := layout_fault(model, forward, wrapped, device, half=half)) is None:
+            if kernel == "flash" and not half:
+                logger.warning("FlashAttention needs half precision, so the tiles kernel is used.")
+            forward = MarkerForward(model, layout, kernel if half else "tiles")
+            if (fault := layout_fault(model, forward, wrapped, device, probe)) is None:
                 return forward, None
         if asked != "auto":
             raise InputError(f"packing.kernel={kernel} cannot be used: {fault}. Leave it at auto.")
         logger.info("Not using the %s kernel: %s.", kernel, fault)
     forward = MarkerForward(model, layout)
-    return forward, layout_fault(model, forward, wrapped, device, half=half)
+    return forward, layout_fault(model, forward, wrapped, device, probe)
 
 
-def _kernels_before_dense(asked: Kernel | Literal["auto"], obstacle: str | None, device: torch.device) -> list[Kernel]:
+def _kernels_before_dense(asked: Kernel | Literal["auto"], obstacle: str | None, *, flash: bool) -> list[Kernel]:
     """Fastest first. One that the user named is tried in spite of an obstacle, which then becomes an error."""
     if asked == "dense":
         return []
@@ -102,7 +138,7 @@ def _kernels_before_dense(asked: Kernel | Literal["auto"], obstacle: str | None,
         return [asked]
     if obstacle is not None:
         return []
-    return ["flash", "tiles"] if device.type == "cuda" else ["tiles"]
+    return ["flash", "tiles"] if flash else ["tiles"]
 
 
 def _kernel_obstacle(model: PreTrainedModel, layout: Layout) -> str | None:
@@ -114,19 +150,19 @@ def _kernel_obstacle(model: PreTrainedModel, layout: Layout) -> str | None:
 
 
 def flash_fault(config: PreTrainedConfig, device: torch.device) -> str | None:
-    """Half precision hides much in a model's logits, so FlashAttention also meets fp32 tiles on its own.
+    """Half precision hides much in a model's hidden states, so FlashAttention also meets fp32 tiles on its own.
 
     The gradients and a sliding window are compared too.
     """
-    pack, (heads, key_heads, size) = _probe_pack(_probe_rows(1000)[0], slice(None), merge=True), head_shape(config)
-    generator = torch.Generator().manual_seed(0)
+    pack = _probe_pack(_probe_rows(None, 1000)[0], slice(None), merge=True)
+    (heads, key_heads, size), generator = head_shape(config), torch.Generator().manual_seed(0)
 
     def results(kernel: Runs | Tiles, inputs: list[Tensor]) -> list[Tensor]:
         query, key, value = (part.requires_grad_() for part in inputs[:3])
         output = kernel(query, key, value, None, 0.0)
         return [output, *torch.autograd.grad(output, (query, key, value), inputs[3].transpose(1, 2))]
 
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
         shapes = [(1, count, len(pack.input_ids), size) for count in (heads, key_heads, key_heads, heads)]
         drawn = [torch.randn(shape, generator=generator).bfloat16() for shape in shapes]
         for window in (None, 3):
@@ -134,7 +170,7 @@ def flash_fault(config: PreTrainedConfig, device: torch.device) -> str | None:
                 got = results(Runs(pack, window, device), [part.to(device, copy=True) for part in drawn])
             except torch.OutOfMemoryError:
                 raise
-            except RuntimeError as error:
+            except (RuntimeError, TypeError) as error:  # the second from a torch whose arguments differ
                 return f"FlashAttention does not run here ({first_line(error)[:120]})"
             expected = results(Tiles(pack, window, drawn[0].device, torch.float32), [part.float() for part in drawn])
             for ours, exact in zip(got, expected, strict=True):
@@ -143,48 +179,90 @@ def flash_fault(config: PreTrainedConfig, device: torch.device) -> str | None:
     return None
 
 
-@torch.no_grad()
 def layout_fault(
-    model: PreTrainedModel, forward: MarkerForward, wrapped: nn.Module, device: torch.device, *, half: bool = False
+    model: PreTrainedModel, forward: MarkerForward, wrapped: nn.Module, device: torch.device, probe: Probe = _ALONE
 ) -> str | None:
-    """What is wrong with the model's outputs in a layout, or None. The model must be in eval mode."""
-    rows, changed = _probe_rows(model.config.get_text_config().vocab_size)
+    """What is wrong with the model's hidden states in a layout, on any rank; or None. It must be in eval mode."""
+    tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    rounded = probe.is_half(model) or tf32 or getattr(model, "is_quantized", False)
+    agreement, isolation = _HALF_PRECISION if rounded else _FULL_PRECISION
+    gaps, fault = _gaps(model, forward, wrapped, device, probe.tokenizer, robust=rounded), None
+    if isinstance(gaps, str):
+        fault = gaps
+    elif not gaps[0] <= agreement:
+        fault = f"packed and row-by-row hidden states differ by {gaps[0]:.1e} of their size"
+    elif not gaps[1] <= isolation:
+        fault = f"changing one branch moved another's hidden states by {gaps[1]:.1e} of their size"
+    if (fault := probe.agree(fault)) == _DAMAGED:
+        raise InputError(fault)
+    return fault
+
+
+@torch.no_grad()
+def _gaps(
+    model: PreTrainedModel,
+    forward: MarkerForward,
+    wrapped: nn.Module,
+    device: torch.device,
+    tokenizer: PreTrainedTokenizerBase | None,
+    *,
+    robust: bool,
+) -> tuple[float, float] | str:
+    """Packed against row by row, and the other rows before and after the first changes; or what went wrong."""
+    rows, changed = _probe_rows(tokenizer, model.config.get_text_config().vocab_size)
     # A model that reads ahead is read at the end of a row only.
     reads = slice(-1, None) if forward.layout == "prefixes" else slice(None)
-    expected = torch.cat([_alone(wrapped, row, device)[reads] for row in rows])
-    if not expected.isfinite().all():
-        raise InputError("the model's outputs are not finite; its weights are damaged.")
-    try:
-        packed, moved = (_packed(forward, wrapped, probe, reads, device) for probe in (rows, changed))
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
-        return f"{type(error).__name__}: {first_line(error)}"
-
-    tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    rounded = half or tf32 or model.dtype != torch.float32 or getattr(model, "is_quantized", False)
-    agreement, isolation = _HALF_PRECISION if rounded else _FULL_PRECISION
-    scale = max(expected.abs().max().item(), 1e-12)
-    if not (gap := (packed - expected).abs().max().item() / scale) <= agreement:
-        return f"packed and row-by-row logits differ by {gap:.1e} of their size"
-    same = np.concatenate([(old == new)[reads] for old, new in zip(rows, changed, strict=True)])
-    if not (gap := (packed - moved)[torch.from_numpy(same)].abs().max().item() / scale) <= isolation:
-        return f"changing one branch moved other tokens' logits by {gap:.1e} of their size"
-    return None
+    with _head_inputs(model) as seen, without_cudnn():
+        expected = []
+        for row in rows:
+            seen.clear()
+            if not wrapped(input_ids=torch.from_numpy(row).long()[None].to(device)).logits.isfinite().all():
+                return _DAMAGED
+            expected.append(seen[0][0, reads].float().cpu())
+        try:
+            packed, moved = (_packed(forward, wrapped, seen, each, reads, device) for each in (rows, changed))
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
+            return f"{type(error).__name__}: {first_line(error)}"
+    every = torch.cat(expected)
+    # What all tokens have in common is large in a real model, and says nothing about the mask.
+    size = max((every - every.mean(dim=0)).norm(dim=1).median().item(), 1e-12)
+    return _gap(packed, expected, robust) / size, _gap(packed[1:], moved[1:], robust) / size
 
 
-def _probe_rows(vocab_size: int) -> tuple[_Rows, _Rows]:
-    """Three branches of one trunk and a second tree; then the same with the first branch's tokens replaced."""
-    ids = np.random.default_rng(0).integers(2, vocab_size - 1, size=26, dtype=np.int32)
-    trunk, first, second, third, other = np.split(ids, [4, 10, 15, 18])
-    fork = np.ones(1, dtype=np.int32)  # the lowest id puts the changed branch first, where the others could see it
-    rest = [np.concatenate([trunk, second]), np.concatenate([trunk, second[:2], third]), other]
-    return [np.concatenate([trunk, fork, first]), *rest], [np.concatenate([trunk, fork, first + 1]), *rest]
+def _gap(ours: list[Tensor], theirs: list[Tensor], robust: bool) -> float:
+    """The distance between two versions of a token's hidden state, in the row where it is largest.
+
+    Rounding throws single tokens far off, while a wrong mask moves a whole branch. So in half precision a row counts
+    with the median over its own branch, and otherwise with its worst token.
+    """
+    distances = [(first - second).norm(dim=1) for first, second in zip(ours, theirs, strict=True)]
+    return torch.stack([row[-min(_LENGTHS) :].median() if robust else row.max() for row in distances]).max().item()
 
 
-def _alone(model: nn.Module, row: NDArray[np.int32], device: torch.device) -> Tensor:
-    logits: Tensor = model(input_ids=torch.from_numpy(row).long()[None].to(device)).logits
-    return logits[0].float().cpu()
+@contextmanager
+def _head_inputs(model: PreTrainedModel) -> Iterator[list[Tensor]]:
+    """A list that receives the hidden states that the head is given."""
+    seen: list[Tensor] = []
+    with ExitStack() as hooks:
+        for part in head_modules(unwrap_peft_model(model)).values():
+            hooks.enter_context(part.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])))
+        yield seen
+
+
+def _probe_rows(tokenizer: PreTrainedTokenizerBase | None, vocab_size: int) -> tuple[_Rows, _Rows]:
+    """Three branches of one trunk and a second tree; then the same with the first branch's tokens in another order."""
+    parts = [tokenizer.encode(text, add_special_tokens=False) for text in _TEXTS] if tokenizer else []
+    if len({part[0] for part in parts if len(part) >= min(_LENGTHS)}) < len(_TEXTS):  # it does not know these words
+        draw = np.random.default_rng(0)
+        parts = [[first, *draw.integers(2, vocab_size, max(_LENGTHS))] for first in range(2, 2 + len(_TEXTS))]
+    trunk, *branches, twig, other = (part[:most] for part, most in zip(parts, _LENGTHS, strict=True))
+    first, second = sorted(branches)  # a pack's order, in which the later branches could see the changed one
+    rest = [trunk + second, trunk + second[:3] + twig, other]
+    changed = first[:1] + other[1:] + first[len(other) :]
+    rows, moved = ([np.array(row, dtype=np.int32) for row in (trunk + own, *rest)] for own in (first, changed))
+    return rows, moved
 
 
 def _probe_pack(rows: _Rows, reads: slice, *, merge: bool) -> Pack:
@@ -195,9 +273,16 @@ def _probe_pack(rows: _Rows, reads: slice, *, merge: bool) -> Pack:
     return build_pack(traces, merge=merge)
 
 
-def _packed(forward: MarkerForward, model: nn.Module, rows: _Rows, reads: slice, device: torch.device) -> Tensor:
-    """The logits at the read tokens of every row, in the order of `rows`."""
+def _packed(
+    forward: MarkerForward, model: nn.Module, seen: list[Tensor], rows: _Rows, reads: slice, device: torch.device
+) -> list[Tensor]:
+    """The hidden states at the read tokens of each row."""
     pack = _probe_pack(rows, reads, merge=forward.layout == "tree")
-    logits = forward(model, make_batch(pack, forward.layout).to(device)).cpu()
-    order = np.lexsort((pack.owners[:, 1], pack.owners[:, 0]))
-    return logits[torch.from_numpy(pack.owners[order, 2]).long()]
+    batch = make_batch(pack, forward.layout).to(device)
+    seen.clear()
+    forward(model, batch)
+    states = seen[0]
+    if states.shape[1] != batch.marker_columns.shape[1]:  # else the model has picked the columns itself
+        states = states.take_along_dim(batch.marker_columns[..., None], dim=1)
+    states = states.flatten(0, 1)[batch.marker_slots].float().cpu()
+    return [states[pack.owners[pack.owners[:, 0] == row, 2].tolist()] for row in range(len(rows))]

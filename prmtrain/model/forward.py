@@ -12,6 +12,7 @@ from transformers.trainer_utils import unwrap_peft_model
 from prmtrain.model.architecture import head_shape, layer_windows, windows_by_layer
 from prmtrain.model.attention import IMPLEMENTATION, PackAttention, attention_arguments
 from prmtrain.model.batch import Batch
+from prmtrain.model.kernels import without_cudnn
 from prmtrain.model.mask import tree_masks
 from prmtrain.types import Kernel, Layout
 
@@ -24,7 +25,7 @@ class MarkerForward:
         if kernel != "dense":
             unwrap_peft_model(model).set_attn_implementation(IMPLEMENTATION)
             self._layers = windows_by_layer(model.config)
-            self._flash_size = head_shape(model.config)[2] if kernel == "flash" else None
+            self._flash_shape = head_shape(model.config) if kernel == "flash" else None
         self._windows = layer_windows(model.config)
         self._bare = model
         self._parameters = set(inspect.signature(type(unwrap_peft_model(model)).forward).parameters)
@@ -34,6 +35,7 @@ class MarkerForward:
         logits = self.at_columns(model, batch.input_ids, batch.marker_columns, self._attention_arguments(batch))
         return logits.flatten(0, 1)[batch.marker_slots].float()
 
+    @without_cudnn()
     def at_columns(self, model: nn.Module, input_ids: Tensor, columns: Tensor, arguments: dict[str, Any]) -> Tensor:
         """[B, T] ids and [B, R] columns to [B, R, outputs] logits."""
         if "use_cache" in self._parameters:
@@ -46,7 +48,7 @@ class MarkerForward:
 
     def _attention_arguments(self, batch: Batch) -> dict[str, Any]:
         if self.layout == "tree" and self.kernel != "dense":
-            attention = PackAttention(batch.pack, self._layers, self._flash_size)
+            attention = PackAttention(batch.pack, self._layers, self._flash_shape)
             return {**attention_arguments(attention, batch.input_ids.device), "position_ids": batch.position_ids[None]}
         if self.layout == "tree":
             dtype = self._bare.dtype  # read late, since DeepSpeed casts the model

@@ -5,7 +5,9 @@ The loss is a sum over markers, linear in `target_mass`. That is why merging tra
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -24,6 +26,32 @@ def head_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
     """The parts of a model that have weights and are not its backbone."""
     parts = model.named_children()
     return {name: part for name, part in parts if part is not model.base_model and any(True for _ in part.parameters())}
+
+
+def prior_logits(prior: Sequence[float], spec: PRMSpec) -> Tensor:
+    """[outputs] logits that give each class its share of the labels, or at least a thousandth."""
+    logs = torch.tensor(prior, dtype=torch.float64).clamp(min=1e-3).log()
+    return logs[CORRECT, None] - logs[WRONG] if spec.head == "scalar" else logs - logs.mean()
+
+
+def keep_logits_exact(model: PreTrainedModel, spec: PRMSpec) -> None:
+    """Have a model in half precision compute the logits that we read in fp32. Rounded, half the scores would tie."""
+    layers = [layer for part in head_modules(model).values() for layer in part.modules() if type(layer) is nn.Linear]
+    for layer in layers[-1:]:
+        rows = spec.label_token_ids if spec.head == "label_token" else range(layer.out_features)
+        layer.register_forward_hook(partial(_unrounded, rows=tuple(rows)))
+
+
+def _unrounded(layer: nn.Module, inputs: tuple[Tensor], logits: Tensor, rows: tuple[int, ...]) -> Tensor:
+    """Only the values are replaced; the gradient takes its usual way."""
+    if logits.dtype.itemsize > 2:
+        return logits
+    wide, linear = logits.float(), cast(nn.Linear, layer)
+    with torch.no_grad(), torch.autocast(logits.device.type, enabled=False):
+        states = inputs[0].float()
+        for row in rows:
+            wide[..., row] = states @ linear.weight[row].float() + (0 if linear.bias is None else linear.bias[row])
+    return wide
 
 
 def class_logits(logits: Tensor, spec: PRMSpec) -> Tensor:

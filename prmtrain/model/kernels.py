@@ -3,13 +3,16 @@
 Both kernels take [1, heads, T, size] tensors and return [1, T, heads, size], and neither waits for the device.
 """
 
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from prmtrain.model.batch import send
@@ -19,8 +22,19 @@ from prmtrain.types import Pack
 
 CPU_TILE, GPU_TILE = 192, 512
 _SHALLOW = 64  # where the mean path is shorter than this, a CPU does better with tiles of this size
-# Not cuDNN, which builds a plan for every new shape.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
+# torch 2.11 has no such argument, and takes grouped heads without it.
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Keep SDPA from cuDNN's attention, which takes about a second to plan for each new shape. Ours are all new."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
 
 
 class MaskedSpans:
@@ -38,7 +52,7 @@ class MaskedSpans:
         queries = query[0].transpose(0, 1).split(self._spans.query_counts)
         tiles = zip(queries, key.split(self._spans.key_counts), value.split(self._spans.key_counts), strict=True)
         outputs = []
-        with sdpa_kernel(_BACKENDS):
+        with without_cudnn():
             for tile, mask in zip(tiles, self._masks, strict=True):
                 q, k, v = (part[None].transpose(1, 2) for part in tile)
                 output = functional.scaled_dot_product_attention(
@@ -77,9 +91,8 @@ class Runs:
         assert not dropout, "this kernel has none"
         q, k, v = _gather(query, None), _gather(key, self._keys), _gather(value, self._keys)
         (q_starts, k_starts), (q_most, k_most) = self._starts, self._longest
-        output = varlen_attn(
-            q, k, v, q_starts, k_starts, q_most, k_most, scale=scale, window_size=self._window, enable_gqa=True
-        )
+        options: dict[str, Any] = {"scale": scale, "window_size": self._window, **_GROUPED}
+        output = varlen_attn(q, k, v, q_starts, k_starts, q_most, k_most, **options)
         assert isinstance(output, Tensor)
         return output[None]
 

@@ -3,7 +3,7 @@
 import copy
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from torch import nn
 from transformers import (
+    AddedToken,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForTokenClassification,
@@ -29,6 +30,8 @@ from prmtrain.config.spec import SPEC_FILE, PRMSpec
 from prmtrain.errors import InputError, brief
 from prmtrain.files import user_path, weights_digest
 from prmtrain.model import demo, faults, lora
+from prmtrain.model.architecture import first_layers
+from prmtrain.model.heads import head_modules, keep_logits_exact, prior_logits
 
 logger = logging.getLogger(__name__)
 
@@ -37,10 +40,15 @@ _DROPOUT_KEY = re.compile(r"dropout|pdrop|layerdrop")
 
 
 class ModelSource:
-    """A model or an adapter, in a folder or on the Hub, or the demonstration model. Parts are loaded on demand."""
+    """A model or an adapter, in a folder or on the Hub, or the demonstration model. Parts are loaded on demand.
 
-    def __init__(self, name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> None:
-        self.name = name
+    With `layers`, it is the model's first layers alone.
+    """
+
+    def __init__(
+        self, name: str, *, revision: str | None = None, trust_remote_code: bool = False, layers: int | None = None
+    ) -> None:
+        self.name, self._layers = name, layers
         self._folder = user_path(name)
         self._location = str(self._folder) if self._folder.is_dir() else name
         self._revision = revision
@@ -56,6 +64,20 @@ class ModelSource:
 
     @cached_property
     def config(self) -> PreTrainedConfig:
+        if not self.is_cut:
+            return self._stored_config
+        if self.adapter is not None:
+            raise InputError(
+                f"{self.name} is an adapter, whose layers are fixed. Export it first, or unset model.layers."
+            )
+        return first_layers(self._stored_config, cast(int, self._layers))
+
+    @property
+    def is_cut(self) -> bool:
+        return self._layers not in (None, getattr(self._stored_config.get_text_config(), "num_hidden_layers", None))
+
+    @cached_property
+    def _stored_config(self) -> PreTrainedConfig:
         if self.name == demo.NAME:
             return demo.demo_config()
         if self._base is not None:
@@ -75,6 +97,10 @@ class ModelSource:
             raise InputError(f"{self.name} has no tokenizer files.")
         if tokenizer.vocab_size > (size := config.get_text_config().vocab_size):
             raise InputError(f"{self.name}: the tokenizer has {tokenizer.vocab_size} tokens, the model only {size}.")
+        # An added token that the model has no row for is read as ordinary text in a step, as special tokens are.
+        added = tokenizer.added_tokens_decoder.items()
+        if rowless := [token.content for at, token in added if at >= size and not token.special]:
+            tokenizer.add_tokens([AddedToken(text, special=True, normalized=False) for text in rowless], True)
         return tokenizer
 
     @cached_property
@@ -115,19 +141,23 @@ class ModelSource:
         attn_implementation: str | None = None,
         dropout: bool = False,
         seed: int = 0,
+        prior: Sequence[float] | None = None,
         device: torch.device | None = None,
         trainable: bool = False,
         dequantise: bool = False,
     ) -> PreTrainedModel:
         """The stock model for the spec's head, or a language model, inside its adapter if it has one.
 
-        `seed` draws a new head. Only 4-bit weights are loaded straight onto `device`.
+        A new head starts at `prior`, each class's share of the labels; without one, `seed` draws it. The weights go
+        straight to `device`, so that the ranks of a node do not each hold a copy in the host's memory.
         """
         options: dict[str, Any] = {"dtype": dtype, "attn_implementation": attn_implementation}
+        if device is not None and device.type != "cpu":
+            options["device_map"] = {"": device}
         if spec is not None and spec.base_in_4bit:
             options |= lora.four_bit_options(self.outline(spec), dtype, device or torch.device("cpu"))
         if self._base is None:
-            return self._whole_model(spec, dropout, seed, options)
+            return self._whole_model(spec, dropout, seed, options, prior=prior)
         if (weights := self._file(lora.WEIGHTS_FILE)) is None:
             with self._loading("adapter"):
                 raise self._missing(f"it has no {lora.WEIGHTS_FILE}.")
@@ -146,35 +176,29 @@ class ModelSource:
         return cast(PreTrainedModel, model)
 
     def _whole_model(
-        self, spec: PRMSpec | None, dropout: bool, seed: int, options: dict[str, Any], *, quiet: bool = False
+        self,
+        spec: PRMSpec | None,
+        dropout: bool,
+        seed: int,
+        options: dict[str, Any],
+        *,
+        prior: Sequence[float] | None = None,
+        quiet: bool = False,
     ) -> PreTrainedModel:
         config, auto = _config_for(self.config, spec, dropout), _auto_class(spec)
+        if skipped := getattr(config, "quantization_config", {}).get("llm_int8_skip_modules"):
+            skipped += [name for name in head_modules(self.outline(spec)) if name not in skipped]  # it replaces ours
         if "/" in (kernel := options["attn_implementation"] or "") and not self._options["trust_remote_code"]:
             raise InputError(
                 f"model.attn_implementation={kernel} is code from the Hub. To run it, set model.trust_remote_code=true."
             )
         with self._loading("weights"), _without_load_report():
-            if self.name == demo.NAME:
-                unset_hf_deepspeed_config()  # drawn in shards, the weights would depend on the number of ranks
-                torch.manual_seed(seed)
-                return cast(PreTrainedModel, auto.from_config(config, **options).eval())
-            model, report = auto.from_pretrained(
-                self._location,
-                config=config,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,  # reported below, in our own words
-                use_kernels=False,  # else layers are swapped for code from the Hub, after our start-up check
-                **options,
-                **self._options,
-            )
-        faulty = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
-        if self.spec is None and auto is AutoModelForTokenClassification:
+            model, faulty = self._weights(auto, config, seed, options)
+        if spec is not None and self.spec is None and auto is AutoModelForTokenClassification:
             if not quiet:
-                logger.info(
-                    "Drawing a new head." if faulty else "Keeping the model's own token classifier as the head."
-                )
+                logger.info("Adding a new head." if faulty else "Keeping the model's own token classifier as the head.")
             head = {key for key in faulty if not key.startswith(f"{model.base_model_prefix}.")}
-            _draw(model, head, seed)
+            _start_head(model, head, seed, None if prior is None else prior_logits(prior, spec))
             faulty = [key for key in faulty if key not in head]
         if faulty:
             raise InputError(
@@ -182,7 +206,29 @@ class ModelSource:
                 f"the weights {brief(faulty)} are missing or have another shape."
             )
         lora.keep_trainable_layout(model)
-        return cast(PreTrainedModel, model)
+        if spec is not None:
+            keep_logits_exact(model, spec)
+        return model
+
+    def _weights(
+        self, auto: Any, config: PreTrainedConfig, seed: int, options: dict[str, Any]
+    ) -> tuple[PreTrainedModel, list[str]]:
+        """The model, and the names of the weights that were not found for it."""
+        if self.name == demo.NAME:
+            unset_hf_deepspeed_config()  # drawn in shards, the weights would depend on the number of ranks
+            torch.manual_seed(seed)
+            model = auto.from_config(config, **{key: options[key] for key in ("dtype", "attn_implementation")}).eval()
+            return model, ["score.weight"] if auto is AutoModelForTokenClassification else []
+        model, report = auto.from_pretrained(
+            self._location,
+            config=config,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # the caller reports them, in our own words
+            use_kernels=False,  # else layers are swapped for code from the Hub, after our start-up check
+            **options,
+            **self._options,
+        )
+        return model, sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
 
     @cached_property
     def _base(self) -> "ModelSource | None":
@@ -237,18 +283,25 @@ def _auto_class(spec: PRMSpec | None) -> Any:
 
 
 @torch.no_grad()
-def _draw(model: PreTrainedModel, keys: set[str], seed: int) -> None:
-    """Draw new linear layers in fp32 on the CPU, so that they depend on no device, dtype or sharding."""
-    for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear) and f"{name}.weight" in keys:
-            twin = nn.Linear(layer.in_features, layer.out_features, layer.bias is not None, "meta", torch.float32)
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(seed)
-                model._init_weights(twin.to_empty(device="cpu"))
-            with _gathered(layer):
-                for own, drawn in zip(layer.parameters(), twin.parameters(), strict=True):
-                    own.copy_(drawn)
-            seed += 1
+def _start_head(model: PreTrainedModel, keys: set[str], seed: int, logits: torch.Tensor | None) -> None:
+    """Give the new linear layers their first weights, which depend on no device, dtype or sharding.
+
+    With `logits`, the last layer gives those whatever it reads. Real hidden states are so large that a drawn one would
+    start at several times the loss of guessing the prior, and its first gradients would damage the backbone.
+    """
+    new = [part for name, part in model.named_modules() if isinstance(part, nn.Linear) and f"{name}.weight" in keys]
+    for place, layer in enumerate(new):
+        twin = nn.Linear(layer.in_features, layer.out_features, layer.bias is not None, "meta", torch.float32)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed + place)
+            model._init_weights(twin.to_empty(device="cpu"))
+        if logits is not None and layer is new[-1]:
+            twin.weight.zero_()
+            if twin.bias is not None:
+                twin.bias.copy_(logits)
+        with _gathered(layer):
+            for own, drawn in zip(layer.parameters(), twin.parameters(), strict=True):
+                own.copy_(drawn)
 
 
 def _gathered(layer: nn.Linear) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
@@ -52,9 +53,7 @@ def add_adapter(
     head = [] if spec.head == "label_token" else list(head_modules(model))
     targets = list(settings.target_modules)
     names = [f".{name}" for name, _ in model.named_modules()]
-    for wanted in {*targets, *settings.modules_to_save} - {"all-linear"}:
-        if not any(name.endswith(f".{wanted}") for name in names):  # peft would pass over it
-            raise InputError(f"lora: {type(model).__name__} has no module named {wanted!r}.")
+    absent = {each for each in (*targets, *settings.modules_to_save) if not any(n.endswith(f".{each}") for n in names)}
     config = LoraConfig(
         task_type="CAUSAL_LM" if spec.head == "label_token" else "TOKEN_CLS",
         r=settings.r,
@@ -68,7 +67,12 @@ def add_adapter(
     try:
         adapted = get_peft_model(model, config, autocast_adapter_dtype=not is_deepspeed_zero3_enabled())
     except ValueError as error:
-        raise InputError(f"lora: {first_line(error)}") from error
+        adapted, refusal = None, first_line(error)
+    # peft passes over a name that it does not find. Those of an expert's layers it turns into names of fused weights.
+    if unknown := absent & {*(config.target_modules or ()), *settings.modules_to_save} - {"all-linear"}:
+        raise InputError(f"lora: {type(model).__name__} has no module named {min(unknown)!r}.")
+    if adapted is None:
+        raise InputError(f"lora: {refusal}")
     config.base_model_name_or_path, config.revision = base, revision
     return _with_fp32_copies(adapted)
 
@@ -107,14 +111,29 @@ def read_config(path: Path) -> dict[str, Any]:
     raise InputError(f"{path} does not describe a LoRA adapter and its base model.")
 
 
-def _with_fp32_copies(adapted: nn.Module) -> PreTrainedModel:
-    """peft keeps LoRA's matrices in fp32 but not the head, where bf16 would round small updates away."""
+def _with_fp32_copies(adapted: Any) -> PreTrainedModel:
+    """peft keeps LoRA's matrices in fp32, but not the modules that are trained whole. bf16 would round updates away."""
     if not is_deepspeed_zero3_enabled():  # ZeRO-3 needs one dtype, and keeps fp32 copies of its own
+        head = {module for part in head_modules(adapted.get_base_model()).values() for module in part.modules()}
         for name, module in adapted.named_modules():
-            if ".modules_to_save." in name and isinstance(module, nn.Linear):
-                module.float().register_forward_pre_hook(_cast_input)
+            weight = next(module.parameters(recurse=False), None)
+            if ".modules_to_save." in name and weight is not None and weight.dtype in (torch.bfloat16, torch.float16):
+                if module not in head:  # the frozen layers after it take their own dtype only
+                    module.register_forward_hook(partial(_cast_output, dtype=weight.dtype))
+                for own in module.parameters(recurse=False):
+                    own.data = own.data.float()
+                module.register_forward_pre_hook(_widen_inputs)
     return cast(PreTrainedModel, adapted.eval())
 
 
-def _cast_input(module: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
-    return (inputs[0].to(cast(Tensor, module.weight).dtype),)
+def _widen_inputs(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """To the dtype of the module's weights, which DeepSpeed may have changed again."""
+    return tuple(_cast(each, next(module.parameters()).dtype) for each in inputs)
+
+
+def _cast_output(module: nn.Module, inputs: Any, output: Any, dtype: torch.dtype) -> Any:
+    return tuple(_cast(each, dtype) for each in output) if isinstance(output, tuple) else _cast(output, dtype)
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value

@@ -21,7 +21,7 @@ from prmtrain.encoding.pieces import PieceTokenizer
 from prmtrain.errors import InputError, brief
 from prmtrain.model import demo
 from prmtrain.model.architecture import available_heads
-from prmtrain.model.heads import head_modules
+from prmtrain.model.heads import head_modules, keep_logits_exact
 from prmtrain.model.load import ModelSource
 from prmtrain.model.tensors import StoredTensors
 from prmtrain.types import CLASSES
@@ -100,6 +100,7 @@ class ScoringSource(ModelSource):
         model = self._whole_model(spec, False, 0, settings, quiet=True)
         (name,) = head_modules(model)
         setattr(model, name, head.to(model.dtype).eval())
+        keep_logits_exact(model, spec)
         return model
 
     def _reading(self) -> dict[str, Any]:

@@ -62,6 +62,25 @@ def build_pack(traces: Sequence[EncodedTrace], *, merge: bool = True) -> Pack:
     )
 
 
+def join_packs(packs: Sequence[Pack]) -> Pack:
+    """Several packs side by side, for one forward pass. No token sees another pack, so the gradient is their sum."""
+    if len(packs) == 1:
+        return packs[0]
+    tokens = np.cumsum([0, *(len(pack.input_ids) for pack in packs[:-1])]).tolist()
+    markers = np.cumsum([0, *(len(pack.marker_index) for pack in packs[:-1])]).tolist()
+    return Pack(
+        input_ids=np.concatenate([pack.input_ids for pack in packs]),
+        position_ids=np.concatenate([pack.position_ids for pack in packs]),
+        subtree_end=np.concatenate([pack.subtree_end + start for pack, start in zip(packs, tokens, strict=True)]),
+        marker_index=np.concatenate([pack.marker_index + start for pack, start in zip(packs, tokens, strict=True)]),
+        target_mass=np.concatenate([pack.target_mass for pack in packs]),
+        target_variance=np.concatenate([pack.target_variance for pack in packs]),
+        owners=np.concatenate(
+            [pack.owners + np.array([0, 0, start], np.int32) for pack, start in zip(packs, markers, strict=True)]
+        ),
+    )
+
+
 def filler_pack(like: Pack) -> Pack:
     """One token with a marker and no weight: it keeps a rank in step with the others and changes no gradient."""
     return Pack(

@@ -55,6 +55,17 @@ def make_packs(
     return (build_pack(group, merge=False) for group in _row_groups(traces, layout, max_tokens, seed))
 
 
+def packed_tokens(
+    traces: Sequence[EncodedTrace], problems: Iterable[Hashable], layout: Layout, sizes: Sequence[int]
+) -> list[int]:
+    """About how many tokens the traces come to in packs of each size. No pack is built."""
+    if layout != "tree":
+        tokens = sum(int(trace.ends.sum()) if layout == "prefixes" else len(trace.input_ids) for trace in traces)
+        return [tokens] * len(sizes)
+    trees, common = _trees(traces, problems)
+    return [sum(own for tree in trees for own, _ in _split(tree, size, size, common, repeat(size))) for size in sizes]
+
+
 def _tree_groups(
     traces: Sequence[EncodedTrace], problems: Iterable[Hashable], max_tokens: int, cap: int, fill: bool
 ) -> list[Sequence[int]]:

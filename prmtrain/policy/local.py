@@ -22,6 +22,7 @@ from prmtrain.errors import InputError
 from prmtrain.files import RECIPE_FILE, user_path
 from prmtrain.model.architecture import available_heads
 from prmtrain.model.hardware import default_device, prefers_bf16
+from prmtrain.model.kernels import without_cudnn
 from prmtrain.model.load import ModelSource
 from prmtrain.policy.contract import Completion, PolicyError, Prompt
 from prmtrain.policy.settings import PolicySettings
@@ -118,6 +119,7 @@ class LocalPolicy:
                 logits[at].masked_fill_((leading < owed) & ~whole, -torch.inf)
 
     @torch.inference_mode()
+    @without_cudnn()
     def _generate(self, rows: list[_Row]) -> None:
         distinct = list(dict.fromkeys(row.prompt_ids for row in rows))
         width = max(map(len, distinct))

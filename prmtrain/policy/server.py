@@ -16,6 +16,7 @@ from prmtrain.policy.settings import PLACE, PolicySettings
 # By default vLLM and llama.cpp may cut off unlikely tokens, and `transformers serve` ignores the temperature unless the
 # model's own files ask for sampling. These fields are not standard, so each is dropped if a server refuses it.
 _PLAIN_SAMPLING = {"top_k": -1, "min_p": 0, "generation_config": '{"do_sample": true, "top_k": 0}'}
+_NO_PENALTY = {"repetition_penalty": 1.0}  # vLLM takes one from the model's own files, at any temperature
 _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 PROBE = "Say 1."
 _MOST_TOKENS_OF_1 = 2  # some tokenizers put a space before it
@@ -94,7 +95,7 @@ class ServerPolicy:
 
     def _learn(self, error: BadRequest, body: dict[str, Any]) -> bool:
         """Note the fields that the refusal names, and say whether there are any that we can do without."""
-        refused = {name for name in (*_PLAIN_SAMPLING, *_CONTINUE) if name in body and name in str(error)}
+        refused = {name for name in (*_PLAIN_SAMPLING, *_NO_PENALTY, *_CONTINUE) if name in body and name in str(error)}
         if "messages" in body and "max_tokens" in body and "max_completion_tokens" in str(error):
             refused.add("max_tokens")
         self._refused |= refused
@@ -107,8 +108,8 @@ class ServerPolicy:
 
     def _sampling(self, prompt: Prompt, seed: int) -> dict[str, Any]:
         body = {name: getattr(self._settings, name) for name in ("model", "temperature", "top_p", "max_tokens")}
-        if self._settings.temperature:
-            body |= {name: value for name, value in _PLAIN_SAMPLING.items() if name not in self._refused}
+        extras = _NO_PENALTY | (_PLAIN_SAMPLING if self._settings.temperature else {})
+        body |= {name: value for name, value in extras.items() if name not in self._refused}
         return body | {"seed": seed, "stream": False} | ({"stop": prompt.stop[:_MOST_STOPS]} if prompt.stop else {})
 
     def _text(self, prompt: Prompt) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import typing
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
+import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from transformers import TrainingArguments
 from transformers.integrations.integration_utils import get_reporting_integration_callbacks
@@ -50,6 +51,7 @@ _FILES = ("deepspeed", "fsdp_config", "accelerator_config")  # each a mapping, o
 @dataclasses.dataclass
 class RunArguments(TrainingArguments):
     items_per_step: int = 1
+    items_per_pass: int = 1
     kept_checkpoints: int | None = None  # Trainer's own limit removes old checkpoints before the new one is whole
     early_stopping_patience: int | None = None
     early_stopping_threshold: float = 0.0
@@ -76,23 +78,23 @@ def training_arguments(
     """`metrics` names what evaluation will measure, if there is any. This also joins the ranks."""
     given = checked_extras(train.model_extra or {}, schema)
     device = ranks.own_device(use_cpu=given.get("use_cpu", False))
-    launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    fp16 = given.get("fp16", launcher == "fp16" and not given.get("bf16"))
+    half = mixed_precision(given, device)
     per_step, per_pass = train.batch()
     values = {
         "use_cpu": device.type == "cpu",
-        "fp16": fp16,
-        "bf16": not fp16 and (launcher == "bf16" or prefers_bf16(device)),
+        "fp16": half == torch.float16,
+        "bf16": half == torch.bfloat16,
         "dataloader_pin_memory": False,
         "hub_strategy": "end",
         "logging_steps": 10,
         "logging_nan_inf_filter": False,
         "remove_unused_columns": False,
         "items_per_step": per_step,
-        "per_device_train_batch_size": per_pass,
+        "items_per_pass": per_pass,
+        "per_device_train_batch_size": 1,  # our loader makes the batches
         "per_device_eval_batch_size": 1,
         "gradient_accumulation_steps": passes_per_step(per_step, per_pass, ranks.launched()),
-        **train.model_dump(include=set(BaseTrainSection.model_fields) - {"resume"}),
+        **train.model_dump(include=set(BaseTrainSection.model_fields) - {"resume"}, exclude_none=True),
         "output_dir": str(user_path(train.output_dir)),
         **_evaluation(train, given, tuple(metrics)),
         **fixed,
@@ -113,12 +115,23 @@ def training_arguments(
         raise InputError(f"train: {first_line(error)}") from error
     arguments.load_best_model_at_end = load_best
     backend.adjust(arguments)
-    if arguments.n_gpu > 1:  # DataParallel would cut a pack's tensors apart
-        logger.warning("Training on 1 of the %d GPUs; start with `accelerate launch` to use more.", arguments.n_gpu)
-        arguments._n_gpu = 1
-    if idle := -per_step % arguments.world_size:
-        logger.warning("%d of the %d processes wait in each step: raise %s.", idle, ranks.count(), train.BATCH_KEY)
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # DataParallel would cut a pack's tensors apart
     return arguments
+
+
+def mixed_precision(given: Mapping[str, Any], device: torch.device) -> torch.dtype | None:
+    """The recipe's choice, or else the launcher's, or else bf16 on a GPU that has it."""
+    launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if given.get("fp16", launcher == "fp16" and not given.get("bf16")):
+        return torch.float16
+    return torch.bfloat16 if given.get("bf16", launcher == "bf16" or prefers_bf16(device)) else None
+
+
+def warn_of_idle_devices(arguments: RunArguments, batch_key: str) -> None:
+    if arguments.world_size == 1 and arguments.device.type == "cuda" and (found := torch.cuda.device_count()) > 1:
+        logger.warning("Training on 1 of the %d GPUs; start with `accelerate launch` to use more.", found)
+    if idle := -arguments.items_per_step % arguments.world_size:
+        logger.warning("%d of the %d processes wait in each step: raise %s.", idle, ranks.count(), batch_key)
 
 
 def _evaluation(train: BaseTrainSection, given: dict[str, Any], metrics: tuple[str, ...]) -> dict[str, Any]:
@@ -150,7 +163,7 @@ def checked_extras(extras: Mapping[str, Any], schema: type[Section] = Recipe) ->
 def check_extra_keys(keys: Iterable[str], schema: type[Section] = Recipe) -> dict[str, Any]:
     """Refuse any key that `TrainingArguments` lacks or that we cannot honour. Returns the types of the others."""
     own = list(dotted_keys(schema))
-    sizes = " and ".join(key for key in own if key.endswith(("_per_step", "_per_pass", "max_tokens")))
+    sizes = " or ".join(key for key in own if key.endswith("_per_step"))
     refused = dict.fromkeys(_BATCHING, f"batches are set by {sizes}") | _REFUSED
     fields: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init}
     fields |= _ANNOTATIONS

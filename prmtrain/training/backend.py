@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from accelerate import DistributedType
@@ -47,6 +47,11 @@ def adjust(arguments: TrainingArguments) -> None:
         if not arguments.optim.startswith("adamw_torch"):  # offloading would silently put Adam in its place
             config["zero_force_ds_cpu_optimizer"] = False
         config.setdefault("gradient_clipping", "auto")  # else train.max_grad_norm is not applied
+        if arguments.bf16:  # else the passes of a step are summed in bf16
+            config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+        if offloads(arguments, "optimizer") and torch.get_num_threads() == 1:  # as torchrun leaves it
+            cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+            torch.set_num_threads(max(cores, 1))  # Adam runs on these
     elif _uses_fsdp(arguments):
         # Between passes FSDP would otherwise hold every gradient whole.
         settings: Any = arguments.accelerator_config
@@ -65,6 +70,16 @@ def strategy(arguments: TrainingArguments) -> str:
     if _uses_fsdp(arguments):
         return "fsdp"
     return "ddp" if arguments.world_size > 1 else "single"
+
+
+def offloads(arguments: TrainingArguments, what: Literal["optimizer", "param"]) -> bool:
+    """Whether DeepSpeed keeps this in the host's memory, or on its disk."""
+    zero = arguments.deepspeed_plugin.deepspeed_config["zero_optimization"] if arguments.deepspeed_plugin else {}
+    return zero.get(f"offload_{what}", {}).get("device") in ("cpu", "nvme")
+
+
+def half_precision(arguments: TrainingArguments) -> torch.dtype | None:
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(arguments.mixed_precision)
 
 
 def is_plain(arguments: TrainingArguments) -> bool:

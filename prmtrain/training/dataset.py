@@ -16,8 +16,9 @@ from prmtrain.encoding.encoder import Encoder
 from prmtrain.errors import InputError
 from prmtrain.training import archive, cache
 from prmtrain.training.corpus import Corpus, Listings, list_sources, overlapping_problems, read_corpora
+from prmtrain.training.defaults import batch_request, choose_packing
 from prmtrain.training.fingerprint import tokenizer_digest
-from prmtrain.training.prepare import PackedCorpus, Prepared, pack_corpus, supervise
+from prmtrain.training.prepare import Prepared, Supervised, pack_corpus, supervise
 from prmtrain.types import Layout
 
 logger = logging.getLogger(__name__)
@@ -45,9 +46,8 @@ def _cached(
     encoder = Encoder(tokenizer, spec)
     listings = list_sources(recipe.data.train, recipe.data.eval)
     settings: list[Any] = [
-        recipe.model_dump(
-            mode="json", include={"data": True, "packing": {"max_tokens", "branch_tokens"}, "prm": {"class_weights"}}
-        ),
+        recipe.model_dump(mode="json", include={"data": True, "prm": {"class_weights"}}),
+        batch_request(recipe),
         spec.model_dump(mode="json", include={"template", "classes"}),
         tokenizer_digest(tokenizer),
         layout,
@@ -65,17 +65,20 @@ def _cached(
 
 
 def _prepare(recipe: Recipe, encoder: Encoder, listings: Listings, layout: Layout, fill: bool) -> Prepared:
-    def packed(corpus: Corpus, name: str) -> tuple[PackedCorpus, set[str]]:
+    def supervised(corpus: Corpus, name: str) -> Supervised:
         if not (data := supervise(corpus, encoder, recipe)).rows:
             raise InputError(f"the {name} data has no supervised step ({describe_counts(corpus.counts)}).")
-        return pack_corpus(corpus, data, recipe, layout, fill=fill and name == "training"), data.problem_keys
+        return data
 
     corpus, held = read_corpora(recipe.data, listings)
-    train, problems = packed(corpus, "training")
+    data = supervised(corpus, "training")
+    packing = choose_packing(recipe, data.rows, data.problems, data.labels.total(), layout)
+    train = pack_corpus(corpus, data, packing, layout, seed=recipe.data.seed, fill=fill)
     if not recipe.data.evaluates:
         return Prepared(train, None, 0)
-    held_out, held_problems = packed(held, "evaluation")
-    return Prepared(train, held_out, overlapping_problems(problems, held_problems))
+    problems, data = data.problem_keys, supervised(held, "evaluation")
+    held_out = pack_corpus(held, data, packing, layout, seed=recipe.data.seed, fill=False)
+    return Prepared(train, held_out, overlapping_problems(problems, data.problem_keys))
 
 
 @contextmanager

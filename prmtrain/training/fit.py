@@ -19,6 +19,8 @@ from prmtrain import ranks
 from prmtrain.config.section import Section, flatten
 from prmtrain.errors import InputError, first_line
 from prmtrain.files import METRICS_FILE, locked, write_json
+from prmtrain.model.hardware import device_name
+from prmtrain.model.kernels import without_cudnn
 from prmtrain.training import backend, hub, run_folder, tracking
 from prmtrain.training.checkpoints import Checkpoint
 from prmtrain.training.fingerprint import Fingerprint
@@ -90,10 +92,11 @@ def _train(trainer: ResumableTrainer, checkpoint: Checkpoint | None, hooks: Hook
     trainer.add_callback(tracking.WriteLog)
     ends = _Ends(trainer, hooks)
     trainer.callback_handler.callbacks[:0] = [ends, tracking.HoldBackModel(trainer)]
-    place = args.device.type if args.world_size == 1 else f"{args.world_size} processes ({backend.strategy(args)})"
+    place = device_name(args.device)
+    place += f", with {args.world_size} processes ({backend.strategy(args)})," if args.world_size > 1 else ""
     logger.info("Training for %d steps on %s in %s.", trainer.planned_steps, place, _precision(trainer))
     try:
-        with reporting_progress(trainer, show_bar=not args.recipe.get("train.disable_tqdm")):
+        with without_cudnn(), reporting_progress(trainer, show_bar=not args.recipe.get("train.disable_tqdm")):
             trainer.train(resume_from_checkpoint=str(checkpoint.folder) if checkpoint else None)
     except Stopped:
         trainer.callback_handler.callbacks.remove(ends)
@@ -128,6 +131,8 @@ class _Ends(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         state.compute_steps(args, state.max_steps)  # the recipe's intervals, not the checkpoint's
         self._hooks.on_begin()
+        if self._trainer.planned_steps and not state.global_step:
+            self._trainer.rehearse_saving()
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._evaluated_step = state.global_step

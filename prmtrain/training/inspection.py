@@ -15,7 +15,9 @@ from prmtrain.data.bare import problem_texts
 from prmtrain.data.sources import list_source
 from prmtrain.encoding.encoder import Encoder
 from prmtrain.model.architecture import choose_layout
+from prmtrain.training.advice import chosen_settings
 from prmtrain.training.corpus import read_corpora
+from prmtrain.training.defaults import choose_packing, complete
 from prmtrain.training.memory import estimate_memory
 from prmtrain.training.prepare import pack_corpus, supervise
 from prmtrain.training.resolve import model_source, resolve
@@ -49,11 +51,13 @@ def inspect_data(recipe: Recipe, held: Sequence[Source] = ()) -> dict[str, Any]:
     }
     corpus, _ = read_corpora(recipe.data)
     data = supervise(corpus, encoder := _MeasuringEncoder(source.tokenizer, spec), recipe)
-    packed = pack_corpus(corpus, data, recipe, layout, fill=True)
+    packing = choose_packing(recipe, data.rows, data.problems, data.labels.total(), layout)
+    packed = pack_corpus(corpus, data, packing, layout, seed=recipe.data.seed, fill=True)
     shown = next((row for row in data.rows if len(row.steps) > 1), data.rows[0] if data.rows else None)
     return {
         **packed.summary,
-        "max_tokens": recipe.packing.max_tokens,
+        "max_tokens": packing.max_tokens,
+        "chosen": chosen_settings(recipe, complete(recipe, packed, source)) if packed.packs else {},
         "max_length": recipe.data.max_length,
         **_balance(data.rows, corpus.traces),
         "lengths": _lengths(encoder.lengths) if encoder.lengths else None,

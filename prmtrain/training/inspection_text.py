@@ -15,9 +15,15 @@ Report = Mapping[str, Any]
 
 def describe_inspection(report: Report) -> str:
     limits = f"packs of {report['max_tokens']:,} tokens, paths of at most {report['max_length']:,}"
-    sections = (_balance, _lengths, _repeats, _overlap, _memory, _example)
+    sections = (_chosen, _balance, _lengths, _repeats, _overlap, _memory, _example)
     parts = [f"With {limits}:\n{describe_data(report)}", *("\n".join(section(report)) for section in sections)]
     return "\n\n".join(filter(None, parts))
+
+
+def _chosen(report: Report) -> Iterator[str]:
+    if report["chosen"]:
+        yield "Training would choose:"
+        yield "  " + " ".join(f"{key}={value:g}" for key, value in report["chosen"].items())
 
 
 def _balance(report: Report) -> Iterator[str]:

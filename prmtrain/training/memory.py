@@ -1,31 +1,47 @@
-"""An estimate of the memory that training takes on one device, from the model's shapes and the largest pack.
+"""The memory that training takes on one device, from the model's shapes, and how many packs fit in one pass.
 
-It counts tensors only: not the libraries, the allocator's slack, or the buffers of DDP and sharding.
+The estimate counts tensors only: not the libraries, the allocator's slack, or the buffers of sharding.
 """
 
+import logging
+import math
+import os
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import psutil
+import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from prmtrain import ranks
 from prmtrain.config.recipe import Recipe
 from prmtrain.config.spec import PRMSpec
-from prmtrain.model.hardware import default_device, prefers_bf16
+from prmtrain.errors import InputError
+from prmtrain.model.hardware import available_device, prefers_bf16
 from prmtrain.model.heads import head_modules
 from prmtrain.model.kernels import CPU_TILE
 from prmtrain.model.load import ModelSource
-from prmtrain.training.arguments import checked_extras
+from prmtrain.training import backend
+from prmtrain.training.arguments import RunArguments, checked_extras
 from prmtrain.types import Layout, Pack
 
+logger = logging.getLogger(__name__)
+
+SMALLER_MODEL = (
+    "Set lora.r, and model.dtype=bfloat16; set model.layers; or shard over more GPUs with configs/zero3.yaml."
+)
+
 _FOUR_BIT_BYTES = 0.52  # with the scales of its blocks
+_USABLE, _SLACK = 0.8, 1.5  # of a device's memory; and what a pass takes, as a multiple of the estimate
+_GPU_PASS, _OTHER_PASS = 16384, 2048  # tokens, beyond which a larger pass is no faster
 
 
 def estimate_memory(
     recipe: Recipe, spec: PRMSpec, source: ModelSource, packs: Iterable[Pack], layout: Layout
 ) -> dict[str, Any]:
     model, train = source.outline(spec), checked_extras(recipe.train.model_extra or {})
-    on_gpu = not train.get("use_cpu") and prefers_bf16(default_device())
+    on_gpu = not train.get("use_cpu") and prefers_bf16(available_device())
     stored = 2 if recipe.model.dtype == "bfloat16" else 4
     computed = 2 if train.get("fp16") or train.get("bf16", on_gpu) else stored
     recomputes = bool(train.get("activation_checkpointing") or train.get("gradient_checkpointing"))
@@ -38,7 +54,7 @@ def estimate_memory(
     parts = {
         "weights": (total - quantised) * stored + quantised * _FOUR_BIT_BYTES + adapter * 4,
         "gradients": trained * trained_bytes,
-        "optimiser": trained * _state_bytes(train.get("optim", "adamw"), trained_bytes),
+        "optimiser": trained * state_bytes(train.get("optim", "adamw"), trained_bytes),
         "working_copy": (total - quantised) * computed if computed < stored and not recomputes else 0,
         "activations": saved,
     }
@@ -51,6 +67,54 @@ def estimate_memory(
         "bits": 8 * computed,
         "activation_checkpointing": recomputes,
     }
+
+
+def packs_per_pass(estimate: dict[str, Any], per_step: int, arguments: RunArguments) -> int:
+    """As many of a rank's packs as fit its device at once, in passes of equal size. Every rank gets the same number.
+
+    A pass costs the host about the same at any size, so with small ones a GPU would wait for it.
+    """
+    room = _USABLE * _capacity(arguments.device) - _resident(estimate, arguments)
+    tokens = _GPU_PASS if arguments.device.type == "cuda" else _OTHER_PASS
+    fitting = min(room / (_SLACK * max(estimate["bytes"]["activations"], 1)), tokens / estimate["pack_tokens"])
+    share, most = math.ceil(per_step / ranks.count()), max(int(min(ranks.gather(fitting))), 1)
+    return math.ceil(share / math.ceil(share / most))
+
+
+def check_fit(estimate: dict[str, Any], arguments: RunArguments) -> None:
+    """Before the weights are loaded, refuse a GPU that cannot hold the model with its gradients and optimiser."""
+    needed = _resident(estimate, arguments) - estimate["bytes"]["working_copy"] * backend.is_plain(arguments)
+    needed -= estimate["bytes"]["optimiser"] * (backend.is_plain(arguments) and "paged" in arguments.optim)
+    fault, capacity = None, _capacity(arguments.device)
+    if needed > capacity:
+        fault = (
+            f"the weights, gradients and optimiser need about {needed / 1e9:,.1f} GB on each device, and "
+            f"{arguments.device} has {capacity / 1e9:,.1f} GB. {SMALLER_MODEL}"
+        )
+    if (fault := ranks.first_fault(fault)) is not None:
+        if arguments.device.type == "cuda":
+            raise InputError(fault)
+        logger.warning("This run may be killed for lack of memory: %s", fault)  # or it may swap
+
+
+def _capacity(device: torch.device) -> float:
+    """The bytes that this process can have."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return float(psutil.virtual_memory().total) / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def _resident(estimate: dict[str, Any], arguments: RunArguments) -> float:
+    """The bytes on one device between passes. DeepSpeed and FSDP keep fp32 weights and gradients of what they train."""
+    parts, strategy, count = estimate["bytes"], backend.strategy(arguments), ranks.count()
+    if backend.is_plain(arguments):
+        return float(estimate["total_bytes"] - parts["activations"])
+    trained, on_device = estimate["trained_weights"], not backend.offloads(arguments, "optimizer")
+    weights = min(parts["weights"], estimate["weights"] * estimate["bits"] / 8)
+    weights *= (not backend.offloads(arguments, "param")) / (count if backend.shards_weights(arguments) else 1)
+    gradients = 4 * trained / (1 if strategy in ("zero0", "zero1") else count)
+    states = (4 + state_bytes(arguments.optim, 4)) * trained / (1 if strategy == "zero0" else count)
+    return float(weights + (gradients + states) * on_device)
 
 
 def _matrices(model: PreTrainedModel) -> list[tuple[str, Any]]:
@@ -75,7 +139,7 @@ def _adapter_weights(model: PreTrainedModel, spec: PRMSpec, recipe: Recipe, sour
     return int(settings["r"] * sum(sum(weight.shape) for weight in adapted) + copied)
 
 
-def _state_bytes(optimiser: str, size: int) -> int:
+def state_bytes(optimiser: str, size: int) -> int:
     """For each trained weight. An optimiser that is not named here is taken to keep two moments, as Adam does."""
     return 0 if optimiser in ("sgd", "adafactor") else 2 if "8bit" in optimiser else 2 * size
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from prmtrain.config.recipe import Recipe
+from prmtrain.config.recipe import PackingSection, Recipe
 from prmtrain.data.split import text_key
 from prmtrain.data.supervision import Conflicts
 from prmtrain.encoding.encoder import TRACES_PER_BATCH, Encoder
@@ -41,9 +41,17 @@ class PackedCorpus:
     traces: Spool[Trace]
     sizes: list[int]  # of each pack, in tokens
     masses: list[float]  # each pack's total target mass
+    class_masses: list[float]  # each class's
+    variance: float  # of the targets, which no model can take from the squared error
+    limits: dict[str, int | None]  # the `packing` keys that made the packs
     summary: dict[str, Any]
     digest: str  # of the traces
     packs_digest: str
+
+    @property
+    def prior(self) -> list[float]:
+        """Each class's share of the labels, as the loss weights them."""
+        return [mass / sum(self.class_masses) for mass in self.class_masses]
 
 
 @dataclass(frozen=True)
@@ -96,15 +104,19 @@ def _rows(batch: list[Trace], start: int, corpus: Corpus, encoder: Encoder, reci
             yield row
 
 
-def pack_corpus(corpus: Corpus, data: Supervised, recipe: Recipe, layout: Layout, *, fill: bool) -> PackedCorpus:
-    max_tokens, packs, sizes, masses, digest = recipe.packing.max_tokens, Spool(PACKS), [], [], hashlib.sha256()
-    options: dict[str, Any] = {"layout": layout, "max_tokens": max_tokens, "seed": recipe.data.seed, "fill": fill}
-    for pack in make_packs(data.rows, data.problems, branch_tokens=recipe.packing.branch_tokens, **options):
+def pack_corpus(
+    corpus: Corpus, data: Supervised, packing: PackingSection, layout: Layout, *, seed: int, fill: bool
+) -> PackedCorpus:
+    packs, sizes, masses, digest = Spool(PACKS), [], [], hashlib.sha256()
+    limits, by_class, variance = packing.model_dump(include={"max_tokens", "branch_tokens"}), np.zeros(1), 0.0
+    for pack in make_packs(data.rows, data.problems, layout=layout, seed=seed, fill=fill, **limits):
         packs.append(pack)
         sizes.append(len(pack.input_ids))
         masses.append(float(pack.target_mass.sum(dtype=np.float64)))
+        by_class = by_class + pack.target_mass.sum(axis=0, dtype=np.float64)
+        variance += float(pack.target_variance.sum())
         digest.update(b"".join(getattr(pack, name).tobytes() for name in _DIGESTED))
-    oversized = Counter(packs_over_max_tokens=sum(size > max_tokens for size in sizes))
+    oversized = Counter(packs_over_max_tokens=sum(size > limits["max_tokens"] for size in sizes))
     summary = {
         "problems": len(data.problem_keys),
         "traces": len(corpus.traces),
@@ -117,7 +129,18 @@ def pack_corpus(corpus: Corpus, data: Supervised, recipe: Recipe, layout: Layout
         "sharing_ratio": data.tokens / sum(sizes) if sizes else None,
         "counts": dict(corpus.counts + oversized),
     }
-    return PackedCorpus(packs, corpus.traces, sizes, masses, summary, data.digest, digest.hexdigest())
+    return PackedCorpus(
+        packs,
+        corpus.traces,
+        sizes,
+        masses,
+        by_class.tolist(),
+        variance,
+        limits,
+        summary,
+        data.digest,
+        digest.hexdigest(),
+    )
 
 
 def _classes(labels: list[Label]) -> Counter[str]:

@@ -22,7 +22,9 @@ def model_source(model: BaseModelSection) -> ModelSource:
         raise InputError("model.name_or_path is required: a model folder or a Hub id.")
     if model.trust_remote_code:  # it may stand in a recipe that someone else wrote
         logger.warning("model.trust_remote_code is on, so code that comes with %s may run.", model.name_or_path)
-    return ModelSource(model.name_or_path, revision=model.revision, trust_remote_code=model.trust_remote_code)
+    if model.dtype == "float16":
+        raise InputError("model.dtype=float16 is for scoring: such weights lose small updates. Set train.fp16=true.")
+    return ModelSource(model.name_or_path, **model.model_dump(include={"revision", "trust_remote_code", "layers"}))
 
 
 def resolve(recipe: Recipe, source: ModelSource) -> tuple[Recipe, PRMSpec]:
@@ -53,6 +55,8 @@ def _spec(recipe: Recipe, source: ModelSource) -> PRMSpec:
         raise InputError(f"{source.name} keeps its trained two-class head, so data.neutral cannot be `class`.")
     if prm.label_tokens is not None and head != "label_token":
         raise InputError(f"prm.label_tokens needs prm.head=label_token, not {head}.")
+    if recipe.train.head_warmup_steps and head == "label_token":
+        raise InputError("train.head_warmup_steps needs a scalar or classifier head; label_token adds no weights.")
     words = prm.label_tokens or (trained.label_tokens if trained else None) or LabelTokens()
     template = _template(recipe, source, words)
     pieces = PieceTokenizer(source.tokenizer)

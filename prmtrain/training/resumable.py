@@ -6,25 +6,29 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import unwrap_peft_model
 
 from prmtrain import ranks
 from prmtrain.config.spec import SPEC_FILE
 from prmtrain.errors import InputError, first_line
+from prmtrain.model.saving import make_saveable
 from prmtrain.training import backend, checkpoints
 from prmtrain.training.arguments import RunArguments
 from prmtrain.training.best import KeepBest, out_of_patience
 from prmtrain.training.checkpoints import Checkpoint
 from prmtrain.training.loader import Pass, StepLoader
+from prmtrain.training.memory import state_bytes
 
-_DRAFT = ".saving"
+_DRAFT, _REHEARSAL = ".saving", ".rehearsal"
 _MOST_UNCHECKED_STEPS = 20
 
 
@@ -39,6 +43,7 @@ class ResumableTrainer(Trainer):
 
     def __init__(self, *, sizes: Sequence[int], **given: Any) -> None:
         super().__init__(**given)
+        self.accelerator.ddp_handler.gradient_as_bucket_view = True  # else DDP keeps a second copy of them
         self.add_callback(KeepBest)
         self.add_callback(_WatchSteps(self))
         self.folder = Path(str(self.args.output_dir))
@@ -72,6 +77,30 @@ class ResumableTrainer(Trainer):
             self.saved_step = checkpoint.step
             self._earlier = checkpoint.seal.get("totals", self._earlier)
 
+    def rehearse_saving(self) -> None:
+        """Save the untrained model once, so that what would stop a save shows before any work can be lost."""
+        trial = self.folder / _REHEARSAL
+        try:
+            self.save_model(str(trial))
+            ranks.on_main(lambda: self._check_rehearsal(trial))
+        finally:
+            if self.args.should_save:
+                shutil.rmtree(trial, ignore_errors=True)
+
+    def _check_rehearsal(self, trial: Path) -> None:
+        """Refuse a disk that cannot hold one checkpoint beside the final model, which the rehearsal stands for."""
+        args, model = self.args, cast(PreTrainedModel, self.model)
+        if args.save_strategy == "no":
+            return
+        state = 0 if args.save_only_model else model.num_parameters(only_trainable=True) * state_bytes(args.optim, 2)
+        needed = state * (2 if model.dtype == torch.float32 or not backend.is_plain(args) else 1)
+        needed += sum(file.stat().st_size for file in trial.iterdir() if file.is_file())
+        if needed > (free := shutil.disk_usage(trial).free):
+            raise InputError(
+                f"a checkpoint takes {needed / 2**20:,.0f} MiB, but beside the final model the disk of {self.folder} "
+                f"has {free / 2**20:,.0f} MiB free. Change train.output_dir, or set train.save_strategy=no."
+            )
+
     def totals(self) -> dict[str, float]:
         """The steps, their summed loss and the seconds, over all ranks and resumes. Every rank must call it."""
         loss = math.fsum(ranks.gather(self._loss_sum.item())) / ranks.count()
@@ -86,7 +115,7 @@ class ResumableTrainer(Trainer):
     def get_train_dataloader(self) -> Any:
         args = self.args
         seed = args.seed if args.data_seed is None else args.data_seed
-        return StepLoader(self._sizes, self.collate, args.items_per_step, args.per_device_train_batch_size, seed)
+        return StepLoader(self._sizes, self.collate, args.items_per_step, args.items_per_pass, seed)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return replace(dataloader, skipped=num_batches)
@@ -193,7 +222,8 @@ class ResumableTrainer(Trainer):
         if self.args.should_save:
             shutil.rmtree(draft, ignore_errors=True)
         model: Any = self.model
-        with self._saving(folder, leftover=draft):
+        make_saveable(unwrap_peft_model(model))
+        with self._saving(self.folder if folder.name == _REHEARSAL else folder, leftover=draft):
             with patch.object(model, "save_pretrained", _saver(model, final=output_dir is None)):
                 if self.is_fsdp_enabled:  # Trainer saves nothing if FSDP's state is sharded
                     self._save(str(draft), self.accelerator.get_state_dict(model))
@@ -252,6 +282,12 @@ class _WatchSteps(TrainerCallback):
     def __init__(self, trainer: ResumableTrainer) -> None:
         self._trainer = trainer
         self._save_is_due = False
+
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+        model: Any = self._trainer.model_wrapped
+        if isinstance(model, DistributedDataParallel) and not model.find_unused_parameters:
+            # Gradients that were set to None would be made anew beside DDP's buckets, in all passes but a step's last.
+            model.zero_grad = partial(model.zero_grad, set_to_none=False)  # type: ignore[method-assign]
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         self._trainer.guard_update()

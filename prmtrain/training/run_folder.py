@@ -4,7 +4,7 @@ import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from prmtrain.config.load import read_yaml, write_yaml
 from prmtrain.config.section import Section, flatten, validate
@@ -16,6 +16,8 @@ from prmtrain.training.checkpoints import Checkpoint
 from prmtrain.training.fingerprint import Fingerprint
 
 logger = logging.getLogger(__name__)
+
+SectionT = TypeVar("SectionT", bound=Section)
 
 METRICS_FORMAT_VERSION = 1
 _RECIPE_HEADING = "# The resolved recipe of this run, written by prmtrain.\n"
@@ -40,6 +42,13 @@ def check_free(folder: Path, *, resume: bool) -> None:
         raise InputError(f"{folder} holds a {taken[0]} that training would overwrite. {_ADVICE}.")
     if not resume and checkpoints.sealed_steps(folder):
         raise InputError(f"{folder} holds checkpoints of an unfinished run. {_ADVICE}, or set train.resume=true.")
+
+
+def begun_recipe(folder: Path, kind: type[SectionT]) -> SectionT | None:
+    """The recipe of the run in a folder, if that run has saved anything to go on from."""
+    if not _is_run(folder) or not (checkpoints.sealed_steps(folder) or (folder / METRICS_FILE).exists()):
+        return None
+    return _stored_recipe(folder, kind)
 
 
 def begin(folder: Path, recipe: Section, fingerprint: Fingerprint, planned_steps: int) -> Start:
@@ -80,10 +89,14 @@ def _despite(changed: list[str]) -> str:
     return f"; the change to {' and '.join(changed)} has no effect" if changed else ""
 
 
+def _stored_recipe(folder: Path, kind: type[SectionT]) -> SectionT:
+    """With the keys that an earlier release lacked."""
+    return validate(kind, read_yaml(folder / RECIPE_FILE), str(folder / RECIPE_FILE))
+
+
 def _changed_keys(folder: Path, recipe: Section) -> list[str]:
-    path = folder / RECIPE_FILE
-    stored = validate(type(recipe), read_yaml(path), str(path))  # with the keys that an earlier release lacked
-    old, new = (flatten(each.model_dump(mode="json")) for each in (stored, recipe))
+    stored = _stored_recipe(folder, type(recipe))
+    old, new = ({"train.warmup_steps": 0} | flatten(each.model_dump(mode="json")) for each in (stored, recipe))
     return sorted(
         key for key in {*old, *new} if old.get(key) != new.get(key) and not key.startswith(_NOT_THE_EXPERIMENT)
     )

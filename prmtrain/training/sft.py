@@ -22,8 +22,9 @@ from prmtrain.encoding.pieces import PieceTokenizer
 from prmtrain.encoding.templates import chat_text
 from prmtrain.errors import InputError
 from prmtrain.model.architecture import available_heads
+from prmtrain.model.hardware import explaining_memory
 from prmtrain.training import backend, fingerprint, run_folder
-from prmtrain.training.arguments import RunArguments, training_arguments
+from prmtrain.training.arguments import RunArguments, training_arguments, warn_of_idle_devices
 from prmtrain.training.corpus import list_sources, overlapping_problems
 from prmtrain.training.fit import Hooks, build, fit
 from prmtrain.training.report import list_names
@@ -82,6 +83,7 @@ class _Trainer(ResumableTrainer, SFTTrainer):
         """TRL would write one with every checkpoint."""
 
 
+@explaining_memory("Lower train.rows_per_pass or data.max_length, or set train.activation_checkpointing=true.")
 def tune(recipe: SFTRecipe) -> dict[str, Any] | None:
     """Tune and save. Only the main process of a run that finishes gets the metrics."""
     fixed = {"dataset_kwargs": {"skip_prepare_dataset": True}, "max_length": None, "prediction_loss_only": True}
@@ -98,13 +100,22 @@ def tune(recipe: SFTRecipe) -> dict[str, Any] | None:
     train, held_out, summary = ranks.on_main(lambda: _prepare(data, tokenizer))
     logger.info("Training data: %d solutions (%s).", len(train), describe_counts(summary["counts"]))
 
+    rows = source.config.get_text_config().vocab_size
+    for example in (*train, *held_out):
+        if (token := max(example.prompt + example.solution)) >= rows:
+            word = tokenizer.convert_ids_to_tokens(token)
+            raise InputError(f"{example.name}: {word!r} was added to {source.name}'s tokenizer but not to its model.")
+    warn_of_idle_devices(arguments, recipe.train.BATCH_KEY)
+
     options = recipe.model.model_dump(include={"attn_implementation", "dropout"})
+    options["device"] = None if backend.shards_weights(arguments) else arguments.device
     model = source.model(None, dtype=backend.weights_dtype(recipe.model, arguments), seed=arguments.seed, **options)
     if arguments.ddp_find_unused_parameters is None:
         arguments.ddp_find_unused_parameters = backend.may_skip_weights(model.config)
     same = {
         fingerprint.ROWS: fingerprint.digest(repr((e.prompt, e.solution)).encode() for e in train),
         "train.rows_per_step": recipe.train.rows_per_step,
+        "model.layers": recipe.model.layers,
     }
     causes = flatten(recipe.model_dump(include={"data": {"chat", "max_length", "eval_fraction", "seed"}}))
     run = fingerprint.of_run(arguments, source, same, causes)

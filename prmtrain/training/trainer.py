@@ -1,4 +1,4 @@
-"""The PRM trainer: a stock model, with one item = one finished pack.
+"""The PRM trainer: a stock model, with one item = one finished pack. A pass joins some of a step's packs.
 
 A step's loss is the sum over its packs, on all ranks, divided once by their total target mass. So it does not depend
 on how the traces are divided among packs, accumulation steps or ranks.
@@ -23,8 +23,9 @@ from prmtrain.evaluation.steps import step_metrics, step_scores
 from prmtrain.model.batch import Batch, make_batch
 from prmtrain.model.forward import MarkerForward
 from prmtrain.model.heads import class_probabilities, summed_loss
-from prmtrain.packing.forest import filler_pack, single_trace
+from prmtrain.packing.forest import filler_pack, join_packs, single_trace
 from prmtrain.training.arguments import RunArguments
+from prmtrain.training.head_warmup import HeadWarmup
 from prmtrain.training.loader import StepLoader
 from prmtrain.training.prepare import PackedCorpus
 from prmtrain.training.report import list_names
@@ -49,6 +50,7 @@ class PRMTrainer(ResumableTrainer):
         forward: MarkerForward,
         train: PackedCorpus,
         held_out: PackedCorpus | None,
+        head_warmup_steps: int = 0,
     ) -> None:
         super().__init__(
             sizes=train.sizes,
@@ -60,6 +62,15 @@ class PRMTrainer(ResumableTrainer):
         )
         self._spec, self.forward, self._train, self._held_out = spec, forward, train, held_out
         self._eval_scores: Scores = {}
+        self._head_warmup = HeadWarmup(model, head_warmup_steps) if head_warmup_steps else None
+        if self._head_warmup is not None:
+            self.add_callback(self._head_warmup)
+
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        is_new, optimiser = self.optimizer is None, super().create_optimizer(model)
+        if is_new and self._head_warmup is not None:
+            self._head_warmup.split_groups(optimiser)
+        return optimiser
 
     def collate(self, items: list[int]) -> dict[str, Any]:
         return self._inputs(self._train.packs, items)
@@ -142,5 +153,6 @@ class PRMTrainer(ResumableTrainer):
         return dict(zip(pairs, step_scores(table, self._spec.score_neutral_as).tolist(), strict=True))
 
     def _inputs(self, packs: Sequence[Pack], items: list[int]) -> dict[str, Any]:
-        batch = make_batch(packs[items[0]] if items else filler_pack(packs[0]), self.forward.layout)
+        pack = join_packs([packs[item] for item in items]) if items else filler_pack(packs[0])
+        batch = make_batch(pack, self.forward.layout)
         return {"input_ids": batch.input_ids, "batch": batch}  # Trainer counts tokens and FLOPs from input_ids

@@ -2,10 +2,17 @@
 
 from argparse import ArgumentParser, Namespace
 
-from prmtrain.commands.label import code, isabelle, logic, planning, rollouts
+from prmtrain.commands.label import code, isabelle, logic, numbers, planning, rollouts
 from prmtrain.errors import suggest
 
-_COMMANDS = {"logic": logic, "isabelle": isabelle, "code": code, "planning": planning, "rollouts": rollouts}
+_COMMANDS = {
+    "logic": logic,
+    "isabelle": isabelle,
+    "code": code,
+    "planning": planning,
+    "numbers": numbers,
+    "rollouts": rollouts,
+}
 
 
 def configure(parser: ArgumentParser) -> None:

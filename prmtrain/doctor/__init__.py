@@ -1,0 +1,1 @@
+"""`prmtrain doctor`: what a long run depends on, tried in about a minute."""

@@ -1,0 +1,69 @@
+"""Checks of the machine: its software, its device, and the links between the processes of a launch."""
+
+import os
+import platform
+import shutil
+import subprocess
+import time
+from importlib.metadata import distributions
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+import prmtrain
+from prmtrain import ranks
+from prmtrain.errors import InputError
+from prmtrain.model.hardware import device_name
+
+_LIBRARIES = ("transformers", "accelerate", "tokenizers", "numpy", "peft", "trl", "deepspeed", "bitsandbytes", "vllm")
+_REDUCED = 2**24  # fp32 numbers: 64 MiB, a large bucket of gradients
+_REPEATS = 3
+
+
+def software() -> dict[str, Any]:
+    """Nothing here names the user, the host or a path, so it can go into a public bug report."""
+    installed = {name: each.version for name in _LIBRARIES for each in distributions(name=name)}
+    own = {"prmtrain": prmtrain.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    return {"system": platform.platform(), "versions": own | installed, "cuda": torch.version.cuda, "driver": _driver()}
+
+
+def _driver() -> str | None:
+    """Asked of nvidia-smi, which also answers when torch cannot use the driver."""
+    if shutil.which("nvidia-smi") is None:
+        return None
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    return subprocess.run(command, capture_output=True, text=True, timeout=30).stdout.strip().partition("\n")[0] or None
+
+
+def hardware(device: torch.device) -> dict[str, Any]:
+    total, free = psutil.virtual_memory()[:2]
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+    return {
+        "device": device.type,
+        "device_name": device_name(device),
+        "visible_gpus": torch.cuda.device_count(),
+        "memory_bytes": total,
+        "free_memory_bytes": free,
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+    }
+
+
+def collectives(device: torch.device) -> dict[str, Any]:
+    """Sum known numbers over the ranks, as a step does with its gradients. Every rank must call it."""
+    if (count := ranks.count()) == 1:
+        return {"collectives": None}
+    seconds, right = [], True
+    for _ in range(1 + _REPEATS):  # the first opens the connections
+        numbers = torch.full((_REDUCED,), ranks.index() + 1.0, device=device)
+        ranks.wait()
+        start = time.perf_counter()
+        dist.all_reduce(numbers)
+        right &= bool((numbers == count * (count + 1) / 2).all())
+        seconds.append(time.perf_counter() - start)
+    if not all(ranks.gather(right)):
+        raise InputError("a sum over the processes came out wrong, so gradients would too.")
+    return {"collectives": {"backend": str(dist.get_backend()), "bytes_per_second": 4 * _REDUCED / min(seconds[1:])}}

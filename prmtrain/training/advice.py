@@ -1,0 +1,85 @@
+"""What a run tells its user about its settings: what it chose, and when it is unlikely to have learnt anything."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from prmtrain.config.recipe import Recipe
+from prmtrain.config.section import flatten
+from prmtrain.config.spec import PRMSpec
+from prmtrain.training.defaults import CHOSEN_KEYS
+from prmtrain.training.prepare import PackedCorpus
+from prmtrain.types import CORRECT, WRONG
+
+logger = logging.getLogger(__name__)
+
+_FEW_STEPS = 50
+_REAL_GAIN = 0.99  # of the prior's loss
+
+
+def chosen_settings(given: Recipe, recipe: Recipe) -> dict[str, Any]:
+    """The keys that `given` left open, with their values in `recipe`."""
+    before, after = (flatten(each.model_dump(mode="json")) for each in (given, recipe))
+    return {key: after[key] for key in CHOSEN_KEYS if before.get(key) is None and after[key] is not None}
+
+
+def announce(given: Recipe, recipe: Recipe, train: PackedCorpus, planned_steps: int) -> None:
+    if chosen := chosen_settings(given, recipe):
+        logger.info("Chosen from the data and the model:\n  %s", " ".join(f"{k}={v:g}" for k, v in chosen.items()))
+    assert recipe.train.packs_per_step is not None
+    per_step = train.summary["labelled_steps"] / math.ceil(len(train.sizes) / recipe.train.packs_per_step)
+    if (asked := recipe.train.labels_per_step) and not 2 / 3 < per_step / asked < 3 / 2:
+        logger.warning(
+            "train.labels_per_step is %d, but a step holds about %.0f: it is a whole number of packs, of whole traces. "
+            "packing.max_tokens sets their size.",
+            *(asked, per_step),
+        )
+    if 0 < planned_steps < _FEW_STEPS:
+        logger.warning(
+            "This run takes only %d optimiser step%s, which is seldom enough to learn. %s",
+            *(planned_steps, "s" * (planned_steps > 1), _for_more_steps(given, recipe)),
+        )
+
+
+def _for_more_steps(given: Recipe, recipe: Recipe) -> str:
+    if given.train.max_steps > 0:
+        return "Raise train.max_steps."
+    stated = [key for key in ("labels_per_step", "packs_per_step") if (getattr(given.train, key) or 1) > 1]
+    smaller = f"train.{stated[0]}" if stated else "packing.max_tokens" if given.packing.max_tokens else None
+    epochs = f"train.num_train_epochs from {recipe.train.num_train_epochs:g}"
+    return f"Lower {smaller}, or raise {epochs}." if smaller else f"Add data, or raise {epochs}."
+
+
+def prior_loss(prior: Sequence[float], corpus: PackedCorpus, spec: PRMSpec) -> float:
+    """The loss on a corpus of a model that gives every step the same probabilities, `prior`."""
+    mass = corpus.class_masses
+    if spec.loss == "squared_error":
+        total = mass[CORRECT] * prior[WRONG] ** 2 + mass[WRONG] * prior[CORRECT] ** 2 - corpus.variance
+    else:
+        total = -sum(own * math.log(max(share, 1e-3)) for own, share in zip(mass, prior, strict=True))
+    return total / sum(mass)
+
+
+def judge(
+    metrics: Mapping[str, Any], history: Sequence[Mapping[str, Any]], train_prior_loss: float, recipe: Recipe
+) -> None:
+    """Warn if the run ends no better than the prior: on held-out data, or else over the last fifth of its steps."""
+    if not (late := [line["loss"] for line in history if "loss" in line and line["step"] > 0.8 * metrics["steps"]]):
+        return
+    fits, rate = fmean(late) < _REAL_GAIN * train_prior_loss, f"train.learning_rate than {recipe.train.learning_rate:g}"
+    name, loss, prior = "training", fmean(late), train_prior_loss
+    if metrics.get("eval_loss") is not None:
+        name, loss, prior = "held-out", metrics["eval_loss"], metrics["prior_loss"]
+    if loss < _REAL_GAIN * prior:
+        return
+    advice = (
+        "It fits its training data, so lower train.num_train_epochs or add data."
+        if fits
+        else f"Raise train.num_train_epochs, or try a lower or higher {rate}."
+    )
+    logger.warning(
+        "The model ends no better than guessing the labels' prior: its %s loss is %.3f, and the prior's %.3f. %s",
+        *(name, loss, prior, advice),
+    )
