@@ -5,7 +5,7 @@ first-loss  the loss of a new head's first step
 race        trees against shuffled rows and TRL's PRMTrainer, on the model's first layers
 phase1      the PRM800K phase 1 recipe, beside a probe on the frozen model and beside step length
 
-The defaults were tuned on GSM8K's first 1,119 test problems. The last 200 are tested on, and were used for nothing else.
+The defaults were tuned on GSM8K's first 1,119 test problems. The last 200 serve as the test set alone.
 """
 
 import os
@@ -93,8 +93,9 @@ def first_loss(arguments: argparse.Namespace, folder: Path) -> None:
     recipe, spec = resolve(recipe, source := model_source(recipe.model))
     data = prepare_data(recipe, spec, source.tokenizer, "tree").train
     masses = np.array([pack.target_mass.sum(axis=0) for pack in data.packs])
+    losses = masses @ -np.log(data.prior) / masses.sum(axis=1)
     print(
-        f"At the prior, the worst of all {len(masses)} packs has {max(masses @ -np.log(data.prior) / masses.sum(1)):.3f}."
+        f"Of all {len(losses)} packs, {sum(losses >= 0.7)} would start at 0.70 or more; the worst at {max(losses):.3f}."
     )
 
 
@@ -120,11 +121,11 @@ def race(arguments: argparse.Namespace, folder: Path) -> None:
     rate = max(first, key=lambda rate: first[rate][-1][1])
     trl = [first[rate], *(theirs(seed, rate) for seed in seeds[1:])]
     print("TRL by learning rate:", ", ".join(f"{each:g}: {curve[-1][1]:.3f}" for each, curve in first.items()), "\n")
-    lines = [
-        [name, *(", ".join(f"{curve[-1][at]:{form}}" for curve in own) for at, form in enumerate((".0f", ".3f")))]
-        + [f"{fmean(curve[-1][1] for curve in own):.3f}"]
-        for name, own in {"trees": trees, "shuffled rows": rows, f"TRL at {rate:g}": trl}.items()
-    ]
+    lines = []
+    for name, own in {"trees": trees, "shuffled rows": rows, f"TRL at {rate:g}": trl}.items():
+        seconds, finals = zip(*(curve[-1] for curve in own), strict=True)
+        by_seed = ", ".join(f"{each:.0f}" for each in seconds), ", ".join(f"{each:.3f}" for each in finals)
+        lines.append([name, *by_seed, f"{fmean(finals):.3f}"])
     print_table(("", "Seconds, by seed", "Final AUROC, by seed", "Mean"), lines)
     sooner = [other[-1][0] / reached(own, other[-1][1]) for own, other in zip(trees, trl, strict=True)]
     print("Trees reach TRL's final AUROC sooner by:", ", ".join(f"{each:.1f}x" if each else "never" for each in sooner))

@@ -2,7 +2,9 @@ import re
 
 import pytest
 import tiny
+from runs import metrics
 from sklearn.metrics import roc_auc_score
+from test_docs import commands
 
 from prmtrain import read_traces
 
@@ -73,3 +75,13 @@ def test_on_gsm8k_length_and_position_predict_nothing(label, real_data):
     assert [roc_auc_score(labels, cue) for cue in (lengths, places)] == pytest.approx([0.5, 0.5])
     kinds = [t.extra["labelling"].get("kind") for t in traces]
     assert kinds.count("slip") == pytest.approx(kinds.count("swap"), rel=0.1)
+
+
+def test_the_laptop_recipe_runs_as_its_page_says(cli, base_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.write_jsonl(tmp_path / "gsm8k.jsonl", [EGGS | {"question": f"Day {day}."} for day in range(20)])
+    making, training = commands("recipes/laptop/README.md")
+    assert cli(*making).code == 0
+    result = cli(*training, f"model.name_or_path={base_model('llama')}")
+    assert "A held-out solution" in result.out, result.err
+    assert metrics(tmp_path / "runs/laptop")["labels"] == {"wrong": 76, "correct": 38, "neutral": 0}

@@ -25,6 +25,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from transformers.modeling_utils import set_zero3_state
 
 from prmtrain.config.spec import SPEC_FILE, PRMSpec
 from prmtrain.errors import InputError, brief
@@ -169,7 +170,7 @@ class ModelSource:
 
     def outline(self, spec: PRMSpec | None) -> PreTrainedModel:
         """The model's shapes, with no weights and no adapter."""
-        with self._loading("model"), torch.device("meta"):
+        with self._loading("model"), torch.device("meta"), set_zero3_state():  # else ZeRO-3 would try to shard it
             config, remote = _config_for(self.config, spec, dropout=False), self._options["trust_remote_code"]
             # The configuration may name a kernel on the Hub.
             model = _auto_class(spec).from_config(config, attn_implementation=None, trust_remote_code=remote)
