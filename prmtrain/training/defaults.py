@@ -62,7 +62,8 @@ def choose_packing(
     steps = [share * tokens for tokens in packed_tokens(sample, owners, layout, sizes)]  # in tokens, for each size
     size, step = min(zip(sizes, steps, strict=True), key=lambda pair: abs(math.log(pair[0] / pair[1])))
     branch = max(step, size) / _BRANCHES_PER_STEP
-    chosen = round(branch) if layout == "tree" and branch < size else None
+    usual_tree = step / share / len(set(owners))  # cutting smaller ones would only part right steps from their siblings
+    chosen = round(branch) if layout == "tree" and branch < min(size, usual_tree) else None
     return packing.model_copy(update={"max_tokens": size, "branch_tokens": packing.branch_tokens or chosen})
 
 
