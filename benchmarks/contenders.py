@@ -24,6 +24,7 @@ from prmtrain import PRM, Trace, read_traces
 from prmtrain.config.load import load_recipe
 from prmtrain.encoding.encoder import Encoder
 from prmtrain.encoding.templates import OUR_INSTRUCTION, fover_opening
+from prmtrain.model import cpu_linear
 from prmtrain.model.hardware import reuse_freed_memory
 from prmtrain.model.load import ModelSource
 from prmtrain.packing.forest import build_pack
@@ -186,6 +187,7 @@ def classifier(job: Job) -> Any:
 
 def _frozen(model: Any) -> Any:
     model.get_input_embeddings().requires_grad_(False)
+    cpu_linear.speed_up(model)  # for every contender, since it has nothing to do with trees
     return model
 
 

@@ -40,6 +40,7 @@ from benchmarks.speed import install_trl
 from benchmarks.workloads import PHASE_1, SHAPE
 from prmtrain import PRM, Trace, read_traces
 from prmtrain.config.load import load_recipe
+from prmtrain.model import cpu_linear
 from prmtrain.model.batch import make_batch
 from prmtrain.model.check import checked_forward
 from prmtrain.training.dataset import prepare_data
@@ -101,7 +102,7 @@ def first_loss(arguments: argparse.Namespace, folder: Path) -> None:
 
 def race(arguments: argparse.Namespace, folder: Path) -> None:
     """TRL gets the best of its rates on the first seed, by the test set itself. The others keep their defaults."""
-    given, held_out = wrong_numbers(arguments, folder, arguments.problems or 200)
+    given, held_out = wrong_numbers(arguments, folder, 200)
     cut = folder / "cut"
     model = AutoModelForTokenClassification.from_pretrained(arguments.model, num_hidden_layers=arguments.layers)
     model.base_model.save_pretrained(cut)
@@ -144,6 +145,7 @@ def _trl(library: Path, model: Path, given: Path, held_out: Path, rate: float, s
             train_dataset=trl_rows(given),
             processing_class=AutoTokenizer.from_pretrained(model),
         )
+        cpu_linear.speed_up(run.model)  # it has nothing to do with trees
         seconds, steps = run.train().metrics["train_runtime"], _labelled(read_traces(held_out))
         run.save_model(folder)
         return [(seconds, _auroc(steps, _scores(PRM.from_pretrained(folder, format="trl"), steps)))]
@@ -170,6 +172,7 @@ def probe(arguments: argparse.Namespace, folder: Path) -> None:
     bench = resolve(load_recipe(None, [*keys, f"data.train={arguments.data}/processbench/gsm8k.json"]), source)[0]
     split, other = (prepare_data(each, spec, source.tokenizer, "tree") for each in (recipe, bench))
     model, seen = source.model(spec, dtype=torch.float32), list[torch.Tensor]()
+    cpu_linear.speed_up(model)
     forward = checked_forward(model, "tree")
     model.score.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
 
@@ -193,10 +196,10 @@ def probe(arguments: argparse.Namespace, folder: Path) -> None:
     print_table(header, [[name, *(f"{each:.3f}" for each in rest)] for name, *rest in lines])
 
 
-def wrong_numbers(arguments: argparse.Namespace, folder: Path, most: int | None = None) -> tuple[Path, Path]:
+def wrong_numbers(arguments: argparse.Namespace, folder: Path, most: int = 1000) -> tuple[Path, Path]:
     """The training and the test file. Each draws its wrong numbers from its own problems."""
     problems = (arguments.data / "problems/gsm8k_test.jsonl").read_text().splitlines(keepends=True)
-    for name, lines in {"train": problems[:-TESTED][: most or arguments.problems], "test": problems[-TESTED:]}.items():
+    for name, lines in {"train": problems[:-TESTED][: arguments.problems or most], "test": problems[-TESTED:]}.items():
         (folder / f"{name}-problems.jsonl").write_text("".join(lines))
         _prmtrain("label", "numbers", folder / f"{name}-problems.jsonl", "--output", folder / f"{name}.jsonl")
     return folder / "train.jsonl", folder / "test.jsonl"
@@ -231,7 +234,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("part", choices=parts)
     parser.add_argument("--data", type=Path, required=True, help="the public files")
     parser.add_argument("--model", default=SHAPE)
-    parser.add_argument("--problems", type=int, help="to train on (default: 1,119, or 200 in the race)")
+    parser.add_argument("--problems", type=int, help="to train on (default: 1,000, or 200 in the race)")
     parser.add_argument("--layers", type=int, default=2, help="in the race")
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args(argv)

@@ -17,6 +17,7 @@ from prmtrain.config.section import validate
 from prmtrain.encoding.encoder import Encoder
 from prmtrain.errors import InputError, brief, reject
 from prmtrain.evaluation.steps import calibrated, step_scores
+from prmtrain.model import cpu_linear
 from prmtrain.model.architecture import is_causal, length_limit
 from prmtrain.model.batch import make_batch
 from prmtrain.model.check import Probe, checked_forward
@@ -51,6 +52,7 @@ class PRM:
         with explaining_memory("Set model.dtype=bfloat16, or float16 on an older GPU."):
             self._model = source.scoring_model(dtype=dtype, attn_implementation=kernel, device=device)
             self._model.to(device)
+        cpu_linear.speed_up(self._model)
         packing, probe = settings.packing, Probe(source.tokenizer, agree=self._agree)
         self._forward = checked_forward(self._model, packing.layout, kernel=packing.kernel, probe=probe)
 

@@ -8,12 +8,13 @@ import pytest
 import runs
 import tiny
 import torch
+from oracle import relative_error
 from test_equivalence import sees_siblings
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from prmtrain import PRM, InputError, Trace
 from prmtrain.config.load import load_recipe
-from prmtrain.model import check, forward, hardware, kernels
+from prmtrain.model import check, cpu_linear, forward, hardware, kernels
 from prmtrain.model.check import Probe, checked_forward, layout_fault
 from prmtrain.model.forward import MarkerForward
 from prmtrain.training import memory
@@ -179,3 +180,18 @@ def test_init_copies_what_a_launch_needs_and_keeps_edits(cli, tmp_path):
     Path(tmp_path, "configs/ddp.yaml").write_text("mine")
     again = cli("init", tmp_path)
     assert (again.out, (tmp_path / "configs/ddp.yaml").read_text()) == ("", "mine") and "ddp.yaml" in again.err
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("keys", [(), ("lora.r=2",), ("train.activation_checkpointing=true", "packing.layout=rows")])
+def test_onednn_gives_the_gradient_and_scores_of_torchs_own_linear_layers(train, trained, monkeypatch, keys):
+    step = (f"model.name_or_path={trained(family='qwen2')}", *runs.ONE_SGD_STEP, "train.use_cpu=true", *keys)
+    start, plain = runs.weights(train(*step, "train.max_steps=0", name="start").folder), train(*step, name="plain")
+    expected, calls, product = runs.scores(plain.folder, device="cpu"), [], cpu_linear._times_transposed
+    monkeypatch.setattr(cpu_linear, "is_faster", lambda: True)
+    monkeypatch.setattr(cpu_linear, "_FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr(cpu_linear, "_times_transposed", lambda *given: calls.append(1) or product(*given))
+    fast = train(*step)
+    assert calls and relative_error(start - runs.weights(fast.folder), start - runs.weights(plain.folder)) < 1e-5
+    calls.clear()
+    assert runs.scores(plain.folder, device="cpu") == pytest.approx(expected, abs=1e-5) and calls

@@ -14,7 +14,7 @@ from prmtrain.config.recipe import Recipe, TrainSection
 from prmtrain.config.section import flatten
 from prmtrain.config.spec import PRMSpec
 from prmtrain.errors import InputError
-from prmtrain.model import demo, lora
+from prmtrain.model import cpu_linear, demo, lora
 from prmtrain.model.architecture import choose_layout
 from prmtrain.model.check import Probe, checked_forward, checked_sharded
 from prmtrain.model.forward import MarkerForward, compile_layers
@@ -169,6 +169,8 @@ def _load(source: ModelSource, spec: PRMSpec, plan: Plan) -> tuple[PreTrainedMod
         model = lora.add_adapter(model, spec, recipe.lora, base=base, revision=revision, seed=arguments.seed)
     if device is not None:
         model.to(device)
+    if backend.is_plain(arguments):
+        cpu_linear.speed_up(model)
 
     def save_base() -> None:
         if own_base:
