@@ -3,7 +3,8 @@
 numbers     a recipe of only model, data and folder, on wrong-number data
 first-loss  the loss of a new head's first step
 race        trees against shuffled rows and TRL's PRMTrainer, on the model's first layers
-phase1      the PRM800K phase 1 recipe, beside a probe on the frozen model and beside step length
+phase1      the PRM800K phase 1 recipe
+probe       its baselines: a probe on the frozen model, and step length
 
 The defaults were tuned on GSM8K's first 1,119 test problems. The last 200 serve as the test set alone.
 """
@@ -153,19 +154,17 @@ def _trl(library: Path, model: Path, given: Path, held_out: Path, rate: float, s
 
 def phase1(arguments: argparse.Namespace, folder: Path) -> None:
     keys = [f"model.name_or_path={arguments.model}", f"data.train={arguments.data / PHASE_1}"]
-    start = time.perf_counter()
     _prmtrain("train", "smollm2-prm800k", *keys, f"train.output_dir={folder}/run")
-    minutes, metrics = (time.perf_counter() - start) / 60, json.loads((folder / "run/metrics.json").read_text())
-    print(f"{metrics['steps']} steps, {minutes:.1f} minutes for the command; held-out loss {metrics['eval_loss']:.3f},")
+    minutes, metrics = sum(os.times()[2:4]) / 60, json.loads((folder / "run/metrics.json").read_text())
+    print(f"{metrics['steps']} steps, {minutes:.1f} minutes of CPU time; held-out loss {metrics['eval_loss']:.3f},")
     print(f"and the prior's {metrics['prior_loss']:.3f}; held-out AUROC {metrics['eval_step_auroc']:.3f}\n", flush=True)
     bench = _labelled(read_traces(arguments.data / "processbench/gsm8k.json"))
     ours = [metrics["eval_step_auroc"], _auroc(bench, _scores(PRM.from_pretrained(folder / "run"), bench))]
     print_table(("Step AUROC", "Held-out problems", "ProcessBench GSM8K"), [["the PRM", *(f"{a:.3f}" for a in ours)]])
-    probe(arguments, folder)
 
 
 def probe(arguments: argparse.Namespace, folder: Path) -> None:
-    """The baselines of `phase1`: logistic regression on the frozen model's state at each marker, and step length."""
+    """Logistic regression on the frozen model's state at each marker, and step length."""
     keys = [f"model.name_or_path={arguments.model}", "packing.max_tokens=4096", "packing.branch_tokens=4096"]
     own = load_recipe("smollm2-prm800k", [*keys, f"data.train={arguments.data / PHASE_1}"])
     recipe, spec = resolve(own, source := model_source(own.model))

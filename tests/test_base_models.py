@@ -102,3 +102,9 @@ def test_the_usual_lora_targets_reach_a_mixtures_experts(train, tmp_path):
     ] * 2
     assert len(set(scores(run.folder))) == 2
     assert "no module named 'typo'" in train(*keys, "lora.target_modules=[up_proj,typo]", name="typo").err
+
+
+def test_a_quantisation_of_null_is_none(train, tmp_path):
+    file = tiny.save_base_model(tmp_path / "base", "llama") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"quantization_config": None}))
+    assert len(set(scores(train(f"model.name_or_path={file.parent}").folder))) == 2

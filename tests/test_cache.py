@@ -32,7 +32,7 @@ def test_a_second_run_is_the_same_and_repeats_the_warnings(train, tmp_path):
     assert first.metrics | varying == second.metrics | varying
     assert first.out.partition("Held out")[2] == second.out.partition("Held out")[2]
     assert f"Skipped: {path}, line 13" in second.err
-    assert hit(train(*settings, "train.learning_rate=0.1", "train.seed=1", "train.packs_per_step=2", name="third"))
+    assert hit(train(*settings, "train.learning_rate=0.1", "train.seed=1", "train.max_steps=3", name="third"))
 
 
 def test_whatever_changes_the_packs_is_a_miss(train, base_model, rows_file, tmp_path):

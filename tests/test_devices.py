@@ -123,10 +123,12 @@ def test_running_out_of_memory_names_the_keys(train, monkeypatch, keys, advice):
     assert run.code == 2 and f"out of memory. {advice}" in run.err
 
 
-def test_a_pass_holds_what_fits_and_a_model_that_cannot_fit_is_refused(monkeypatch):
+def test_a_pass_holds_what_fits_and_a_model_that_cannot_fit_is_refused(monkeypatch, caplog):
     parts = {"weights": 20e9, "gradients": 10e9, "optimiser": 10e9, "working_copy": 0, "activations": 4e9}
     estimate = {"bytes": parts, "total_bytes": sum(parts.values()), "pack_tokens": 2048}
-    gpu = SimpleNamespace(device=torch.device("cuda"), deepspeed_plugin=None, fsdp=None, world_size=1, optim="adamw")
+    gpu = SimpleNamespace(
+        device=torch.device("cuda"), deepspeed_plugin=None, fsdp=None, world_size=1, optim="adamw_torch"
+    )
     fitting = {}
     for gigabytes in (45, 80, 400):
         monkeypatch.setattr(memory, "_capacity", lambda _, size=gigabytes: size * 1e9)
@@ -136,6 +138,9 @@ def test_a_pass_holds_what_fits_and_a_model_that_cannot_fit_is_refused(monkeypat
     monkeypatch.setattr(memory, "_capacity", lambda _: 24e9)
     with pytest.raises(InputError, match=r"need about 40\.0 GB .* has 24\.0 GB\. Set lora\.r"):
         memory.check_fit(estimate, gpu)
+    memory.check_fit(estimate, gpu, quantised=True)
+    memory.check_fit(estimate, SimpleNamespace(**vars(gpu) | {"optim": "galore_adamw"}))
+    assert caplog.text.count("may run out of memory") == 2
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -108,7 +108,7 @@ def launch_jobs(config, tmp_path_factory, jobs):
     root = tmp_path_factory.mktemp(config)
     plan = {name: {"arguments": [*given, f"train.output_dir={root / name}"]} for name, given in jobs.items()}
     if config in VARIANTS:
-        plan = {name: job for name, job in plan.items() if name not in EXTRA_JOBS}
+        plan = {name: job for name, job in plan.items() if name not in EXTRA_JOBS or name == "bf16"}
     for name in {"several", "lora", "bf16"} & set(plan):
         folder = root / f"{name}_resumed"
         arguments = [*jobs[name], f"train.output_dir={folder}", "train.resume=true"]
@@ -133,10 +133,16 @@ def test_the_ranks_are_real_and_sharded(two):
         assert seen["held_moments"] / seen["weights"] == pytest.approx(moment_share, abs=0.01)
 
 
-@pytest.mark.parametrize("config", ["zero2", "cpu_zero3"])
-def test_deepspeed_sums_bf16_gradients_in_fp32_and_zero3_releases_large_weights(two):
+@pytest.mark.parametrize("config", ["zero1", "zero2", "cpu_zero3", "zero3_offload"])
+def test_deepspeed_sums_bf16_gradients_in_fp32(one, two):
     assert two.seen[0]["bf16"]["sums_in"] == "torch.float32"
-    assert two.seen[0]["wide"]["released"] == (two.config == "cpu_zero3")
+    assert scores(two.root / "bf16") == pytest.approx(scores(one / "several"), abs=0.05)
+    assert torch.equal(weights(two.root / "bf16_resumed"), weights(two.root / "bf16"))
+
+
+@pytest.mark.parametrize("config", ["cpu_zero3"])
+def test_zero3_releases_the_wide_models_weights_between_layers(two):
+    assert two.seen[0]["wide"]["released"] and not two.seen[0]["several"]["released"]
 
 
 @pytest.mark.parametrize("config", CONFIGS)

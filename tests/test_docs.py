@@ -50,7 +50,7 @@ def test_the_stated_defaults_are_the_schemas():
     rows = re.findall(r"^\| `(\w+\.\w+)` \| `?([^\s`]+)`? \|", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE)
     defaults = Recipe().model_dump()
     settled = [(key, value) for key, value in rows if defaults[key.split(".")[0]][key.split(".")[1]] not in (None, ())]
-    assert len(settled) > 20
+    assert len(settled) > 15
     assert [key for key, value in settled if load_recipe(None, [f"{key}={value}"]).model_dump() != defaults] == []
 
 
@@ -112,5 +112,5 @@ def test_the_recipes_for_moving_train_on_that_tools_rows(cli, base_model, tmp_pa
     Path("recipe.yaml").write_text(blocks("docs/moving.md", "yaml")[place])
     tiny.write_jsonl(Path("rows.jsonl"), [SAMPLES[format][0]])
     small = (f"model.name_or_path={base_model('llama')}", "data.train=rows.jsonl", "data.max_length=1024")
-    result = cli("train", "recipe.yaml", *small)
+    result = cli("train", "recipe.yaml", *small, "train.num_train_epochs=1")
     assert "Trained for 1 steps" in result.out, result.err

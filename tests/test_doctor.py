@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import runs
+import tiny
 import torch
 from test_equivalence import sees_siblings
 
@@ -59,3 +60,9 @@ def test_under_a_launcher_it_checks_the_launch(base_model, tmp_path, config, str
     printed = runs.finish([*launch, "doctor", f"model.name_or_path={base_model('llama')}"], tmp_path / "log")
     assert printed.count("All checks passed.") == 1
     assert "gloo sums" in printed and f"training        {strategy}, float32" in printed
+
+
+def test_an_adapter_is_checked_on_its_bases_first_layers(cli, trained, tmp_path):
+    base = tiny.save_base_model(tmp_path / "deep", "llama", num_hidden_layers=3)
+    result = cli("doctor", f"model.name_or_path={trained('lora.r=2', f'model.name_or_path={base}')}")
+    assert result.code == 0, result.err

@@ -32,6 +32,7 @@ def test_a_gpu_is_picked_and_scores_like_the_cpu(train):
 @pytest.mark.parametrize("head", HEADS)
 def test_the_bf16_gradient_is_close_to_fp32(train, trained, bf16, head):
     step = (*ONE_SGD_STEP, f"model.name_or_path={trained(f'prm.head={head}')}", "train.activation_checkpointing=true")
+    step += ("train.packs_per_step=8",)
     start = weights(train(*step, "train.max_steps=0", name="start").folder)
     full, half = train(*step, "train.bf16=false", name="full"), train(*step)
     assert (full.metrics["precision"], half.metrics["precision"]) == ("float32", "bfloat16")

@@ -68,7 +68,7 @@ def test_an_adapter_is_pushed_with_a_card_and_scores_from_the_hub(base_model, ro
     tiny.write_jsonl(run / "tokenizer_notes/private.jsonl", [])
     rows = tiny.write_jsonl(tmp_path / "one.jsonl", [{"problem": SOLUTION[0], "steps": SOLUTION[1]}])
     train = ["train", "model.name_or_path=local/base", f"data.train={rows_file}", "data.eval_fraction=0.25", "lora.r=2"]
-    train += [f"train.output_dir={run}", "train.learning_rate=0.01", "train.resume=true"]
+    train += [f"train.output_dir={run}", "train.learning_rate=0.01", "train.resume=true", "train.max_steps=1"]
     script = f"""
 import pathlib
 from prmtrain.cli import main

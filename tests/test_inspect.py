@@ -115,7 +115,7 @@ def test_overlap_with_traces_and_with_bare_problems(inspect, cli, tmp_path):
     [(), ("packing.layout=rows",), ("lora.r=4",), ("lora.r=2", "lora.target_modules=v_proj", "prm.head=label_token")],
 )
 def test_the_memory_estimate_matches_the_tensors_of_a_real_step(cli, base_model, rows_file, settings):
-    settings = (f"model.name_or_path={base_model('llama')}", *settings)
+    settings = (f"model.name_or_path={base_model('llama')}", "train.packs_per_step=1", *settings)
     memory = json.loads(cli("inspect", rows_file, *settings, "train.bf16=false", "--json").out)["memory"]
     recipe = load_recipe(None, [*settings, f"data.train={rows_file}"])
     recipe, spec = resolve(recipe, source := model_source(recipe.model))

@@ -43,6 +43,7 @@ def held_out_loss(folder, rows_file, **options):
 @pytest.mark.parametrize("head", ["scalar", "classifier", "label_token"])
 def test_every_head_is_trained_saved_and_reloaded(train, rows_file, head, precision):
     settings = (*LORA, *PRECISIONS[precision], f"prm.head={head}", f"data.eval={rows_file}", "train.use_cpu=true")
+    settings += ("packing.max_tokens=2048",)  # as in scoring
     start, run = train(*settings, "train.max_steps=0", name="start"), train(*settings, "train.max_steps=4")
     before, after = adapter(start.folder), adapter(run.folder)
     assert any("score.weight" in name for name in after) == (head != "label_token")
@@ -74,7 +75,12 @@ def test_the_gradient_is_that_of_stock_peft_row_by_row(train, base_model, rows_f
         rows.append((row.input_ids.tolist(), [(at, y == "neutral" or y, 1.0) for at, y in pairs if y is not None]))
     oracle.mean_loss(model, rows, spec).backward()
     gradient = torch.cat([p.grad.flatten() for _, p in sorted(model.named_parameters()) if p.requires_grad])
-    run = train(f"model.name_or_path={start}", *ONE_SGD_STEP, f"train.activation_checkpointing={checkpointing}")
+    run = train(
+        f"model.name_or_path={start}",
+        *ONE_SGD_STEP,
+        "train.packs_per_step=8",
+        f"train.activation_checkpointing={checkpointing}",
+    )
     assert oracle.relative_error(weights(start) - weights(run.folder), gradient) < 1e-5
 
 

@@ -40,7 +40,7 @@ def test_any_marker_keeps_every_label_and_no_step_is_without_one(train, merging_
     steps = ["a=1.", "b=2 ", "c"]
     rows = [{"problem": name, "steps": steps, "labels": [label] * 3} for name, label in [("P", False), ("Q", None)]]
     data = f"data.train={tiny.write_jsonl(tmp_path / 'rows.jsonl', rows)}"
-    one_by_one = ("packing.max_tokens=1", "train.packs_per_step=1", "train.max_steps=-1")
+    one_by_one = ("packing.max_tokens=1", "train.packs_per_step=1", "train.max_steps=-1", "train.num_train_epochs=1")
     run = train(f"model.name_or_path={merging_base}", data, f'prm.marker="{marker}"', *one_by_one)
     assert (run.metrics["labelled_steps"], run.metrics["steps"]) == (3, 1)
     assert run.metrics["counts"]["traces_without_labels"] == 1

@@ -362,3 +362,10 @@ def test_a_real_server_agrees_with_the_local_model_and_samples(real_server):
     assert policy.sample([Prompt("P", "1", n=4)]) == [drawn]
     with pytest.raises(InputError, match="too long"):
         policy.sample([Prompt("x" * 2000)])
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_server_is_told_not_to_apply_the_models_own_repetition_penalty(temperature):
+    with stub_server.serve(lambda *_: "ok") as server:
+        remote(server, temperature=temperature).sample([Prompt("P")])
+    assert server.requests[0]["repetition_penalty"] == 1

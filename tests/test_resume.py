@@ -296,7 +296,9 @@ def test_an_infinite_loss_names_its_trace_among_those_of_the_pack(train, base_mo
     rows = [*tiny.branching_rows(), {"id": "odd", "problem": "What is 1 + 3 - 1?", "steps": ["~"], "labels": [True]}]
     model = tiny.poison(base_model("llama"), tmp_path / "poisoned", "~")
     path = tiny.write_jsonl(tmp_path / "odd.jsonl", rows)
-    run = train(f"model.name_or_path={model}", f"data.{key}={path}", f"packing.layout={layout}")
+    run = train(
+        f"model.name_or_path={model}", f"data.{key}={path}", f"packing.layout={layout}", "train.packs_per_step=8"
+    )
     assert run.code == 2
     assert f"loss is not finite at step 1, for odd ({path}, line 13). The other traces" in run.err
     assert not list(run.folder.rglob("*.safetensors"))
@@ -314,8 +316,8 @@ def test_a_loss_that_is_checked_steps_later_has_not_reached_the_weights(train, b
     assert late.partition("not finite")[2] == at_once.partition("not finite")[2]
 
 
-def test_a_diverged_run_keeps_its_last_good_checkpoint(train):
-    run = train(*SHORT, "train.learning_rate=1e30", "train.save_total_limit=1")
+def test_a_diverged_run_keeps_its_last_good_checkpoint(train, trained):
+    run = train(*SHORT, f"model.name_or_path={trained()}", "train.learning_rate=1e30", "train.save_total_limit=1")
     assert run.code == 2
     assert "not finite" in run.err and "Lower train.learning_rate" in run.err
     assert not (run.folder / "prm.json").exists()
@@ -323,7 +325,7 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint(train):
 
 
 def test_infinite_weights_are_never_saved(train):
-    run = train(*SHORT, "train.optim=sgd", "train.max_grad_norm=0", "train.learning_rate=3e38")
+    run = train(*SHORT, "prm.head=label_token", "train.optim=sgd", "train.max_grad_norm=0", "train.learning_rate=3e38")
     assert "the weights are not finite after step 1" in run.err
     assert steps_in(run.folder) == []
 

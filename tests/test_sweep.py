@@ -41,7 +41,7 @@ def small(base_model, rows_file):
 
 def test_six_trials_survive_a_failure_and_a_kill_and_the_best_repeats(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    rates = [1e-5, 1e30, 1e-3, 3e-3, -1, 1e-4]
+    rates = [1e-5, 3e38, 1e-3, 3e-3, -1, 1e-4]
     metric = {"name": "eval/loss", "goal": "minimize"}
     file = write(
         tmp_path / "s.yaml", method="grid", metric=metric, parameters={"train.learning_rate": {"values": rates}}
@@ -80,7 +80,11 @@ def test_six_trials_survive_a_failure_and_a_kill_and_the_best_repeats(cli, tmp_p
     assert metrics(folder / "best")["eval_loss"] == losses[0]
 
     assert "train.max_steps changed" in cli(*command, "train.max_steps=9").err
-    assert cli(*command).out == result.out
+    again = cli(*command)
+    assert again.out == result.out and "earlier release" not in again.err
+    released = {key: value for key, value in metrics(folder / "trial-0").items() if key != "prior_loss"}
+    (folder / "trial-0/metrics.json").write_text(json.dumps(released))
+    assert "1 of the finished trials ran with an earlier release's" in cli(*command).err
 
 
 def test_a_trial_is_pruned(cli, small, tmp_path):

@@ -120,17 +120,11 @@ def test_a_trained_prm_keeps_its_head(train, trained, settings):
     assert PRM.from_pretrained(run.folder).score(*SOLUTION) == PRM.from_pretrained(source).score(*SOLUTION)
 
 
-def test_a_new_head_on_a_bf16_base_is_finite_and_follows_the_seed(train, tmp_path):
+def test_a_new_head_on_a_bf16_base_starts_at_zero_in_fp32(train, tmp_path):
     base = tiny.save_base_model(tmp_path / "bf16", "llama", dtype=torch.bfloat16)
-    runs = [
-        train(f"model.name_or_path={base}", "train.max_steps=0", f"train.seed={seed}", name=name)
-        for name, seed in [("a", 1), ("b", 1), ("c", 2)]
-    ]
-    first, same, other = (load_file(run.folder / "model.safetensors")["score.weight"] for run in runs)
-    assert first.dtype == torch.float32
-    assert 0 < first.abs().max() < 2
-    assert torch.equal(first, same)
-    assert not torch.equal(first, other)
+    head = load_file(train(f"model.name_or_path={base}", "train.max_steps=0").folder / "model.safetensors")
+    assert head["score.weight"].dtype == torch.float32
+    assert not head["score.weight"].any() and head["score.bias"].isfinite().all()
 
 
 @pytest.mark.parametrize(("family", "layout"), [("gemma3", "tree"), ("lfm2", "rows"), ("bert", "rows")])
@@ -168,7 +162,7 @@ def test_an_optimiser_or_schedule_that_cannot_be_built(train, override):
     assert "cannot start training" in run.err
 
 
-@pytest.mark.parametrize(("labels", "note"), [(2, "Keeping the model's own"), (9, "Drawing a new head")])
+@pytest.mark.parametrize(("labels", "note"), [(2, "Keeping the model's own"), (9, "Adding a new head")])
 def test_a_token_classifier_as_the_base_says_what_becomes_of_its_head(train, base_model, tmp_path, labels, note):
     base = shutil.copytree(base_model("llama"), tmp_path / "base")
     AutoModelForTokenClassification.from_pretrained(base_model("llama"), num_labels=labels).save_pretrained(base)

@@ -21,7 +21,7 @@ def run(arguments: Namespace) -> None:
     from prmtrain.doctor.report import describe, examine
 
     report = examine(recipe)
-    if ranks.is_first():
+    if ranks.is_first() or "device" in report["faults"]:  # then the first is still waiting for this process
         show(json.dumps(report, indent=2) if arguments.json else describe(report))
     if report["faults"]:
         raise InputError(" ".join(f"The {check} check failed: {fault}" for check, fault in report["faults"].items()))

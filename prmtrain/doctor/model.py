@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -60,9 +60,12 @@ def gradient(recipe: Recipe, device: torch.device, half: torch.dtype | None) -> 
     """
     source = model_source(recipe.model)
     spec = resolve(recipe, source)[1].model_copy(update={"base_in_4bit": False})
-    options = recipe.model.model_dump(include={"revision", "trust_remote_code"})
-    if source.adapter is None and getattr(source.config.get_text_config(), "num_hidden_layers", 0) > _LAYERS:
-        source = ModelSource(source.name, layers=_LAYERS, **options)
+    if source.adapter is not None:  # its layers are fixed, so its base stands in for it
+        source = cast(ModelSource, source.base)
+    if getattr(source.config.get_text_config(), "num_hidden_layers", 0) > _LAYERS:
+        source = ModelSource(
+            source.name, revision=source.address[1], trust_remote_code=recipe.model.trust_remote_code, layers=_LAYERS
+        )
     # With no prior the head is drawn; one at zero would pass no gradient down.
     attention = recipe.model.attn_implementation
     model = source.model(spec, dtype=torch.float32, attn_implementation=attention, device=device, trainable=True)

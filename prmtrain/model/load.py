@@ -81,8 +81,8 @@ class ModelSource:
     def _stored_config(self) -> PreTrainedConfig:
         if self.name == demo.NAME:
             return demo.demo_config()
-        if self._base is not None:
-            return self._base.config
+        if self.base is not None:
+            return self.base.config
         with self._loading("model"):
             config: PreTrainedConfig = AutoConfig.from_pretrained(self._location, **self._options)
         return config
@@ -157,12 +157,12 @@ class ModelSource:
             options["device_map"] = {"": device}
         if spec is not None and spec.base_in_4bit:
             options |= lora.four_bit_options(self.outline(spec), dtype, device or torch.device("cpu"))
-        if self._base is None:
+        if self.base is None:
             return self._whole_model(spec, dropout, seed, options, prior=prior)
         if (weights := self._file(lora.WEIGHTS_FILE)) is None:
             with self._loading("adapter"):
                 raise self._missing(f"it has no {lora.WEIGHTS_FILE}.")
-        base = self._base._whole_model(spec, dropout, seed, options, quiet=True)
+        base = self.base._whole_model(spec, dropout, seed, options, quiet=True)
         if dequantise and spec is not None and spec.base_in_4bit:  # merged into 4 bits, the adapter would be rounded
             base = base.dequantize(dtype)
         with self._loading("adapter"):
@@ -187,7 +187,7 @@ class ModelSource:
         quiet: bool = False,
     ) -> PreTrainedModel:
         config, auto = _config_for(self.config, spec, dropout), _auto_class(spec)
-        if skipped := getattr(config, "quantization_config", {}).get("llm_int8_skip_modules"):
+        if skipped := (getattr(config, "quantization_config", None) or {}).get("llm_int8_skip_modules"):
             skipped += [name for name in head_modules(self.outline(spec)) if name not in skipped]  # it replaces ours
         if "/" in (kernel := options["attn_implementation"] or "") and not self._options["trust_remote_code"]:
             raise InputError(
@@ -232,7 +232,7 @@ class ModelSource:
         return model, sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
 
     @cached_property
-    def _base(self) -> "ModelSource | None":
+    def base(self) -> "ModelSource | None":
         if self.adapter is None:
             return None
         name, beside = self.adapter["base_model_name_or_path"], self._folder / lora.BASE_FOLDER

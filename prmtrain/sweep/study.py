@@ -4,6 +4,7 @@ It is our own format and not one of Optuna's databases, whose schema changes bet
 """
 
 import json
+import logging
 import shutil
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,7 +12,9 @@ from typing import Any, Literal, Self
 
 from prmtrain.config.section import flatten
 from prmtrain.errors import InputError
-from prmtrain.files import write_json
+from prmtrain.files import METRICS_FILE, write_json
+
+logger = logging.getLogger(__name__)
 
 STUDY_FILE = "sweep.json"
 STUDY_FORMAT_VERSION = 1
@@ -63,6 +66,13 @@ class Study:
                     shutil.rmtree(folder / trial.name, ignore_errors=True)
                 return cls(folder, definition, [])
             raise InputError(f"{folder} holds another sweep: {' and '.join(changed)} changed. Give a new --output-dir.")
+        finished = [path for trial in trials for path in (folder / trial.name).glob(METRICS_FILE)]
+        if earlier := sum(b'"prior_loss"' not in path.read_bytes() for path in finished):
+            logger.warning(
+                "%d of the finished trials ran with an earlier release's fixed defaults and a random head. New trials "
+                "get today's, so start a new sweep for a fair ranking.",
+                earlier,
+            )
         return cls(folder, definition, trials)
 
     def save(self) -> None:

@@ -58,7 +58,7 @@ def prior_loss(prior: Sequence[float], corpus: PackedCorpus, spec: PRMSpec) -> f
     if spec.loss == "squared_error":
         total = mass[CORRECT] * prior[WRONG] ** 2 + mass[WRONG] * prior[CORRECT] ** 2 - corpus.variance
     else:
-        total = -sum(own * math.log(max(share, 1e-3)) for own, share in zip(mass, prior, strict=True))
+        total = sum(own * math.log(1 / max(share, 1e-3)) for own, share in zip(mass, prior, strict=True))
     return total / sum(mass)
 
 

@@ -47,7 +47,7 @@ def adjust(arguments: TrainingArguments) -> None:
         if not arguments.optim.startswith("adamw_torch"):  # offloading would silently put Adam in its place
             config["zero_force_ds_cpu_optimizer"] = False
         config.setdefault("gradient_clipping", "auto")  # else train.max_grad_norm is not applied
-        if arguments.bf16:  # else the passes of a step are summed in bf16
+        if arguments.bf16 and plugin.zero_stage > 0:  # else a step's passes are summed in bf16; stage 0 refuses this
             config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
         if offloads(arguments, "optimizer") and torch.get_num_threads() == 1:  # as torchrun leaves it
             cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

@@ -1,4 +1,4 @@
-"""The batch and the schedule of a recipe that does not state them. `docs/recipes.md` gives the rule in words.
+"""The batch and the schedule of a recipe that does not state them. `docs/defaults.md` gives the rule in words.
 
 They follow from the training data and the model, and never from the number of ranks or the kind of device.
 """

@@ -22,7 +22,7 @@ def describe_inspection(report: Report) -> str:
 
 def _chosen(report: Report) -> Iterator[str]:
     if report["chosen"]:
-        yield "Training would choose:"
+        yield "Training on all of this input, and nothing else, would choose:"
         yield "  " + " ".join(f"{key}={value:g}" for key, value in report["chosen"].items())
 
 

@@ -81,10 +81,13 @@ def packs_per_pass(estimate: dict[str, Any], per_step: int, arguments: RunArgume
     return math.ceil(share / math.ceil(share / most))
 
 
-def check_fit(estimate: dict[str, Any], arguments: RunArguments) -> None:
-    """Before the weights are loaded, refuse a GPU that cannot hold the model with its gradients and optimiser."""
+def check_fit(estimate: dict[str, Any], arguments: RunArguments, *, quantised: bool = False) -> None:
+    """Before the weights are loaded, refuse a GPU that cannot hold the model with its gradients and optimiser.
+
+    It only warns where the estimate may be too high: for weights that are stored `quantised`, an optimiser other than
+    AdamW, FSDP, which may offload, and a CPU, which may swap.
+    """
     needed = _resident(estimate, arguments) - estimate["bytes"]["working_copy"] * backend.is_plain(arguments)
-    needed -= estimate["bytes"]["optimiser"] * (backend.is_plain(arguments) and "paged" in arguments.optim)
     fault, capacity = None, _capacity(arguments.device)
     if needed > capacity:
         fault = (
@@ -92,9 +95,10 @@ def check_fit(estimate: dict[str, Any], arguments: RunArguments) -> None:
             f"{arguments.device} has {capacity / 1e9:,.1f} GB. {SMALLER_MODEL}"
         )
     if (fault := ranks.first_fault(fault)) is not None:
-        if arguments.device.type == "cuda":
+        known = arguments.optim in ("adamw_torch", "adamw_torch_fused") and backend.strategy(arguments) != "fsdp"
+        if arguments.device.type == "cuda" and known and not quantised:
             raise InputError(fault)
-        logger.warning("This run may be killed for lack of memory: %s", fault)  # or it may swap
+        logger.warning("This run may run out of memory: %s", fault)
 
 
 def _capacity(device: torch.device) -> float:

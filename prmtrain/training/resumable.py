@@ -92,8 +92,10 @@ class ResumableTrainer(Trainer):
         args, model = self.args, cast(PreTrainedModel, self.model)
         if args.save_strategy == "no":
             return
-        state = 0 if args.save_only_model else model.num_parameters(only_trainable=True) * state_bytes(args.optim, 2)
-        needed = state * (2 if model.dtype == torch.float32 or not backend.is_plain(args) else 1)
+        trained = sum(getattr(each, "ds_numel", each.numel()) for each in model.parameters() if each.requires_grad)
+        plain = backend.is_plain(args)  # DeepSpeed and FSDP also save an fp32 copy of the weights
+        state = state_bytes(args.optim, model.dtype.itemsize) if plain else 4 + state_bytes(args.optim, 4)
+        needed = 0 if args.save_only_model else trained * state
         needed += sum(file.stat().st_size for file in trial.iterdir() if file.is_file())
         if needed > (free := shutil.disk_usage(trial).free):
             raise InputError(
@@ -218,13 +220,13 @@ class ResumableTrainer(Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save beside the folder's files and move into place, so that none is ever half written."""
         folder = Path(output_dir) if output_dir else self.folder
-        draft = folder / _DRAFT
+        draft, rehearsed = folder / _DRAFT, folder.name == _REHEARSAL
         if self.args.should_save:
             shutil.rmtree(draft, ignore_errors=True)
         model: Any = self.model
         make_saveable(unwrap_peft_model(model))
-        with self._saving(self.folder if folder.name == _REHEARSAL else folder, leftover=draft):
-            with patch.object(model, "save_pretrained", _saver(model, final=output_dir is None)):
+        with self._saving(self.folder if rehearsed else folder, leftover=draft):
+            with patch.object(model, "save_pretrained", _saver(model, final=output_dir is None or rehearsed)):
                 if self.is_fsdp_enabled:  # Trainer saves nothing if FSDP's state is sharded
                     self._save(str(draft), self.accelerator.get_state_dict(model))
                 else:

@@ -68,8 +68,9 @@ def train(recipe: Recipe) -> Result | None:
 
     # Faults in the data show before the weights are loaded, which can take minutes.
     layout = choose_layout(source.config, recipe.packing.layout, recipe.model.attn_implementation)
-    plan = _plan(recipe, spec, source, launch, layout, joins=recipe.packing.kernel != "dense")
-    memory.check_fit(plan.memory, plan.arguments)
+    dense = recipe.packing.kernel == "dense" or recipe.model.attn_implementation == "eager"
+    plan = _plan(recipe, spec, source, launch, layout, joins=not dense)
+    memory.check_fit(plan.memory, plan.arguments, quantised=bool(getattr(source.config, "quantization_config", None)))
     with explaining_memory(_memory_advice(plan)):
         return _run(recipe, spec, source, plan, layout)
 
@@ -104,6 +105,8 @@ def _run(given: Recipe, spec: PRMSpec, source: ModelSource, plan: Plan, layout: 
         ranks.on_main(save_base)
         if sharded:
             trainer.forward = checked_sharded(model, trainer.model_wrapped, layout, kernel, arguments.device, probe)
+            if trainer.forward.kernel == "dense" and arguments.items_per_pass > (given.train.packs_per_pass or 1):
+                logger.warning("Joined packs are costly under the dense mask. Set train.packs_per_pass=1.")
         summary["kernel"] = trainer.forward.kernel if forward.layout == "tree" else None
 
     def on_end() -> None:
