@@ -103,7 +103,7 @@ def first_loss(arguments: argparse.Namespace, folder: Path) -> None:
 
 def race(arguments: argparse.Namespace, folder: Path) -> None:
     """TRL gets the best of its rates on the first seed, by the test set itself. The others keep their defaults."""
-    given, held_out = wrong_numbers(arguments, folder, 200)
+    given, held_out = wrong_numbers(arguments, folder, 150)
     cut = folder / "cut"
     model = AutoModelForTokenClassification.from_pretrained(arguments.model, num_hidden_layers=arguments.layers)
     model.base_model.save_pretrained(cut)
@@ -117,11 +117,11 @@ def race(arguments: argparse.Namespace, folder: Path) -> None:
     def theirs(seed: int, rate: float) -> Curve:
         return _logged(f"TRL at {rate:g}, seed {seed}", apart(_trl, library, cut, given, held_out, rate, seed)[0])
 
-    trees = [ours(seed, "train.eval_steps=0.167") for seed in seeds]
-    rows = [ours(seed, "packing.layout=rows", "train.eval_steps=99999") for seed in seeds]
     first = {rate: theirs(0, rate) for rate in TRL_RATES}
     rate = max(first, key=lambda rate: first[rate][-1][1])
     trl = [first[rate], *(theirs(seed, rate) for seed in seeds[1:])]
+    trees = [ours(seed, "train.eval_steps=0.2") for seed in seeds]
+    rows = [ours(seed, "packing.layout=rows", "train.eval_steps=99999") for seed in seeds]
     print("TRL by learning rate:", ", ".join(f"{each:g}: {curve[-1][1]:.3f}" for each, curve in first.items()), "\n")
     lines = []
     for name, own in {"trees": trees, "shuffled rows": rows, f"TRL at {rate:g}": trl}.items():
@@ -233,7 +233,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("part", choices=parts)
     parser.add_argument("--data", type=Path, required=True, help="the public files")
     parser.add_argument("--model", default=SHAPE)
-    parser.add_argument("--problems", type=int, help="to train on (default: 1,000, or 200 in the race)")
+    parser.add_argument("--problems", type=int, help="to train on (default: 1,000, or 150 in the race)")
     parser.add_argument("--layers", type=int, default=2, help="in the race")
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args(argv)
