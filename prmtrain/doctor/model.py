@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from prmtrain import ranks
-from prmtrain.config.recipe import DEFAULT_MAX_TOKENS, Recipe, Source
+from prmtrain.config.recipe import DEFAULT_MAX_TOKENS, DataSection, Recipe, TrainSection
 from prmtrain.encoding.encoder import Encoder
 from prmtrain.errors import InputError
 from prmtrain.files import LOG_FILE, open_output, user_path, write_row
@@ -110,12 +110,13 @@ def trial(recipe: Recipe, device: torch.device) -> dict[str, Any]:
 
         folder = ranks.on_main(prepare)
         kept = {key: value for key, value in recipe.train.model_dump().items() if key.startswith(_KEPT)}
-        own = {"max_steps": _STEPS, "packs_per_step": packs, "logging_steps": 1, "save_strategy": "no"}
-        data = {"train": (Source(path=str(folder / "rows.jsonl")),), "cache": False}
+        kept |= {"max_steps": _STEPS, "packs_per_step": packs, "output_dir": str(folder / "run")}
+        kept |= {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
+        data = recipe.data.model_dump(include={"neutral", "max_length"}) | {"train": folder / "rows.jsonl"}
         sections = {
-            "data": type(recipe.data)(**recipe.data.model_dump(include={"neutral", "max_length"}), **data),
+            "data": DataSection(**data, cache=False),
             "packing": recipe.packing.model_copy(update={"max_tokens": tokens}),
-            "train": type(recipe.train)(**kept, **own, disable_tqdm=True, output_dir=str(folder / "run")),
+            "train": TrainSection(**kept),
         }
         advice = logging.getLogger("prmtrain.training.advice")  # which would warn that four steps learn nothing
         stack.callback(advice.setLevel, advice.level)

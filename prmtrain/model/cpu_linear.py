@@ -30,7 +30,7 @@ def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
     plain = input.is_cpu and input.dtype == layer.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if torch.compiler.is_compiling() or not plain or input.numel() < _FEWEST_TOKENS * layer.in_features:
         return functional.linear(input, layer.weight, layer.bias)
-    output: Tensor = _Product.apply(input, layer.weight)
+    output: Tensor = _Product.apply(input, layer.weight)  # type: ignore[no-untyped-call]
     return output if layer.bias is None else output + layer.bias
 
 
