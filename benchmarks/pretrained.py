@@ -165,11 +165,10 @@ def phase1(arguments: argparse.Namespace, folder: Path) -> None:
 
 def probe(arguments: argparse.Namespace, folder: Path) -> None:
     """Logistic regression on the frozen model's state at each marker, and step length."""
-    keys = [f"model.name_or_path={arguments.model}", "packing.max_tokens=4096", "packing.branch_tokens=4096"]
+    keys = [f"model.name_or_path={arguments.model}", "packing.max_tokens=8192", "packing.branch_tokens=8192"]
     own = load_recipe("smollm2-prm800k", [*keys, f"data.train={arguments.data / PHASE_1}"])
     recipe, spec = resolve(own, source := model_source(own.model))
-    bench = resolve(load_recipe(None, [*keys, f"data.train={arguments.data}/processbench/gsm8k.json"]), source)[0]
-    split, other = (prepare_data(each, spec, source.tokenizer, "tree") for each in (recipe, bench))
+    split = prepare_data(recipe, spec, source.tokenizer, "tree")
     model, seen = source.model(spec, dtype=torch.float32), list[torch.Tensor]()
     cpu_linear.speed_up(model)
     forward = checked_forward(model, "tree")
@@ -184,15 +183,15 @@ def probe(arguments: argparse.Namespace, folder: Path) -> None:
             steps += [(corpus.traces[trace], step) for trace, step, _ in pack.owners.tolist()]
         return steps, np.concatenate(rows)
 
-    (steps, features), *tests = map(states, (split.train, split.held_out, other.train))
+    (steps, features), (held_out, tested) = states(split.train), states(split.held_out)
     lines = []
     for strength in (1e-4, 1e-3, 1e-2):
         fitted = make_pipeline(StandardScaler(), LogisticRegression(C=strength, max_iter=1000))
         fitted.fit(features, [bool(trace.labels[at]) for trace, at in steps])
-        lines.append([f"the probe, C={strength:g}", *(_auroc(s, fitted.decision_function(x)) for s, x in tests)])
-    lines.append(["shorter is better", *(_auroc(s, [-len(t.steps[at]) for t, at in s]) for s, _ in tests)])
-    header = ("Step AUROC", "Held-out problems", "ProcessBench GSM8K")
-    print_table(header, [[name, *(f"{each:.3f}" for each in rest)] for name, *rest in lines])
+        lines.append([f"the probe, C={strength:g}", f"{_auroc(held_out, fitted.decision_function(tested)):.3f}", ""])
+    tests = held_out, _labelled(read_traces(arguments.data / "processbench/gsm8k.json"))
+    lines.append(["shorter is better", *(f"{_auroc(s, [-len(t.steps[at]) for t, at in s]):.3f}" for s in tests)])
+    print_table(("Step AUROC", "Held-out problems", "ProcessBench GSM8K"), lines)
 
 
 def wrong_numbers(arguments: argparse.Namespace, folder: Path, most: int = 1000) -> tuple[Path, Path]:
