@@ -8,7 +8,7 @@ TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(CONSTRAINTS)
 TORCH := $(shell grep '^torch==' $(CONSTRAINTS))
-CORE := equivalence kernels layouts defaults base_models doctor train lora scoring stored label_logic
+CORE := equivalence kernels layouts defaults base_models doctor train lora scoring stored label_logic label_isabelle
 
 .PHONY: install quickstart test test-oldest lint
 

@@ -75,7 +75,7 @@ class Translator:
         """Give types to the variables of terms that Isabelle reads together, such as those of a statement."""
         for node in (node for term in terms for node in term.iter_subtrees()):
             match node:
-                case Tree("typed", [Tree("name", [str(name)]), str(kind)]):
+                case Tree(data="typed", children=[Tree(data="name", children=[str(name)]), str(kind)]):
                     self.types.setdefault(str(name), TYPES.get(kind))
         self._settling, known = True, -1
         while known < len(self.types):
@@ -189,6 +189,6 @@ def _split(node: Node) -> tuple[str, list[Any]]:
 
 def _exponent(node: Node, most: int) -> int:
     match node:
-        case Tree("integer", [str(digits)]) if len(digits) < 6 and int(digits) <= most:
+        case Tree(data="integer", children=[str(digits)]) if len(digits) < 6 and int(digits) <= most:
             return int(digits)
     raise Unreadable(f"an exponent is not a numeral, or makes a power above {MAX_POWER}")

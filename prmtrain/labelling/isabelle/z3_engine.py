@@ -94,7 +94,7 @@ def _read(text: str, previous: Node | Unreadable | None = None) -> Node | Unread
         holes = list(term.find_data("previous"))
         match previous:
             # With more than one hole, a term could double at every step.
-            case Tree("equal" | "less" | "at_most", [Tree(), Tree() as side]) if len(holes) == 1:
+            case Tree(data="equal" | "less" | "at_most", children=[Tree(), Tree() as side]) if len(holes) == 1:
                 holes[0].set(side.data, side.children)
         return shallow(term)
     except Unreadable as error:

@@ -103,23 +103,23 @@ def _symbols(formulas: Iterable[Formula]) -> frozenset[tuple[str, str]]:
 
 def _compile(node: Node, bound: frozenset[str], named: Callable[[str], Formula] | None) -> Formula:
     match node:
-        case Tree("proposition", [str(name)]):
+        case Tree(data="proposition", children=[str(name)]):
             return Formula(f"|proposition {name}|", frozenset({("proposition", str(name))}))
-        case Tree("predicate", [str(name), str(subject)]):
+        case Tree(data="predicate", children=[str(name), str(subject)]):
             symbols = {("predicate", str(name))}
             if subject in bound:
                 return Formula(f"(|predicate {name}| {subject})", frozenset(symbols))
             symbols.add(("constant", str(subject)))  # a free variable is some individual, as a constant is
             return Formula(f"(|predicate {name}| |constant {subject}|)", frozenset(symbols))
-        case Tree("forall" | "exists" as quantifier, [str(opening), Tree() as inner]):
+        case Tree(data="forall" | "exists" as quantifier, children=[str(opening), Tree() as inner]):
             variable = next(letter for letter in opening if letter.islower())
             body = _compile(inner, bound | {variable}, named)
             return Formula(f"({quantifier} (({variable} Thing)) {body.smt})", body.symbols)
-        case Tree("reference", [str(name)]):
+        case Tree(data="reference", children=[str(name)]):
             if named is None:
                 raise Unreadable(f"it names {name}")
             return named(str(name))
-        case Tree("absurd"):
+        case Tree(data="absurd"):
             return ABSURD
     return combine(_OPERATORS[node.data], *[_compile(child, bound, named) for child in node.children])
 
