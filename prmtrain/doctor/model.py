@@ -114,7 +114,7 @@ def trial(recipe: Recipe, device: torch.device) -> dict[str, Any]:
         kept |= {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
         data = recipe.data.model_dump(include={"neutral", "max_length"}) | {"train": folder / "rows.jsonl"}
         sections = {
-            "data": DataSection(**data, cache=False),
+            "data": DataSection.model_validate(data | {"cache": False}),
             "packing": recipe.packing.model_copy(update={"max_tokens": tokens}),
             "train": TrainSection(**kept),
         }
