@@ -6,7 +6,7 @@ race        trees against shuffled rows and TRL's PRMTrainer, on the model's fir
 phase1      the PRM800K phase 1 recipe
 probe       its baselines: a probe on the frozen model, and step length
 
-The defaults were tuned on GSM8K's first 1,119 test problems. The last 200 serve as the test set alone.
+The defaults were tuned on GSM8K's first 520 test problems. The last 200 serve as the test set alone.
 """
 
 import os

@@ -252,7 +252,7 @@ def _head_inputs(model: PreTrainedModel) -> Iterator[list[Tensor]]:
 
 
 def _probe_rows(tokenizer: PreTrainedTokenizerBase | None, vocab_size: int) -> tuple[_Rows, _Rows]:
-    """Three branches of one trunk and a second tree; then the same with the first branch's tokens in another order."""
+    """Three branches of one trunk and a second tree; then the same with other tokens in the first branch."""
     parts = [tokenizer.encode(text, add_special_tokens=False) for text in _TEXTS] if tokenizer else []
     if len({part[0] for part in parts if len(part) >= min(_LENGTHS)}) < len(_TEXTS):  # it does not know these words
         draw = np.random.default_rng(0)

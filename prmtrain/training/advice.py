@@ -25,9 +25,13 @@ def chosen_settings(given: Recipe, recipe: Recipe) -> dict[str, Any]:
     return {key: after[key] for key in CHOSEN_KEYS if before.get(key) is None and after[key] is not None}
 
 
+def describe_chosen(chosen: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={value:g}" for key, value in chosen.items())
+
+
 def announce(given: Recipe, recipe: Recipe, train: PackedCorpus, planned_steps: int) -> None:
     if chosen := chosen_settings(given, recipe):
-        logger.info("Chosen from the data and the model:\n  %s", " ".join(f"{k}={v:g}" for k, v in chosen.items()))
+        logger.info("Chosen from the data and the model:\n  %s", describe_chosen(chosen))
     assert recipe.train.packs_per_step is not None
     per_step = train.summary["labelled_steps"] / math.ceil(len(train.sizes) / recipe.train.packs_per_step)
     if (asked := recipe.train.labels_per_step) and not 2 / 3 < per_step / asked < 3 / 2:

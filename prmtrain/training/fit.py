@@ -165,8 +165,7 @@ def _stopping_on_sigterm(trainer: ResumableTrainer) -> Iterator[None]:
 
 def _precision(trainer: ResumableTrainer) -> str:
     model: Any = trainer.model
-    mixed = {"bf16": "bfloat16", "fp16": "float16"}.get(trainer.args.mixed_precision)
-    return mixed or str(model.dtype).removeprefix("torch.")
+    return str(backend.half_precision(trainer.args) or model.dtype).removeprefix("torch.")
 
 
 def _environment(trainer: ResumableTrainer) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from prmtrain.data.read import describe_counts
 from prmtrain.errors import brief
+from prmtrain.training.advice import describe_chosen
 from prmtrain.training.report import describe_data
 from prmtrain.types import CLASSES
 
@@ -23,7 +24,7 @@ def describe_inspection(report: Report) -> str:
 def _chosen(report: Report) -> Iterator[str]:
     if report["chosen"]:
         yield "Training on all of this input, and nothing else, would choose:"
-        yield "  " + " ".join(f"{key}={value:g}" for key, value in report["chosen"].items())
+        yield "  " + describe_chosen(report["chosen"])
 
 
 def _balance(report: Report) -> Iterator[str]:

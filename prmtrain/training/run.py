@@ -48,6 +48,7 @@ class Plan:
     data: Prepared
     arguments: RunArguments
     memory: dict[str, Any]
+    fill: bool  # whether the packs were filled evenly
 
 
 def train(recipe: Recipe) -> Result | None:
@@ -97,7 +98,7 @@ def _run(given: Recipe, spec: PRMSpec, source: ModelSource, plan: Plan, layout: 
     parts: dict[str, Any] = {"spec": spec, "forward": forward, "train": data.train, "held_out": data.held_out}
     parts |= {"tokenizer": source.tokenizer, "head_warmup_steps": recipe.train.head_warmup_steps}
     trainer = build(lambda: PRMTrainer(model, arguments, **parts))
-    trainer.seal[checkpoints.FILLED] = ranks.on_main(lambda: checkpoints.fills_packs(trainer.folder))
+    trainer.seal[checkpoints.FILLED] = plan.fill
     advice.announce(given, recipe, data.train, trainer.planned_steps)
     warn_of_idle_devices(arguments, recipe.train.BATCH_KEY if given.train.packs_per_step else "train.labels_per_step")
 
@@ -139,13 +140,13 @@ def _plan(
     estimate = memory.estimate_memory(recipe, spec, source, [data.train.packs[sizes.index(max(sizes))]], layout)
     fitting = memory.packs_per_pass(estimate, recipe.train.batch()[0], launch) if joins and layout == "tree" else 1
     section = recipe.train.model_copy(update={"packs_per_pass": recipe.train.packs_per_pass or fitting})
-    return Plan(recipe, data, _arguments(section, recipe), estimate)
+    return Plan(recipe, data, _arguments(section, recipe), estimate, fill)
 
 
 def _memory_advice(plan: Plan) -> str:
     per_pass, longest = plan.arguments.items_per_pass, max(plan.data.train.sizes)
     size = "data.max_length" if longest > (plan.recipe.packing.max_tokens or longest) else "packing.max_tokens"
-    lower = f"train.packs_per_pass from {per_pass}, which changes no gradient" if per_pass > 1 else f"{size}"
+    lower = f"train.packs_per_pass from {per_pass}, which changes no gradient" if per_pass > 1 else size
     recompute = "" if plan.memory["activation_checkpointing"] else ", or set train.activation_checkpointing=true"
     return (
         f"Lower {lower}{recompute}; a pack has up to {longest:,} tokens. If that is not enough: {memory.SMALLER_MODEL}"
