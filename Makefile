@@ -8,7 +8,7 @@ TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(CONSTRAINTS)
 TORCH := $(shell grep '^torch==' $(CONSTRAINTS))
-CORE := equivalence kernels layouts defaults base_models doctor train lora scoring stored label_logic label_isabelle
+CORE := equivalence kernels layouts defaults base_models doctor train lora prm stored logic isabelle
 
 .PHONY: install quickstart test test-oldest lint
 
@@ -35,7 +35,7 @@ test: install
 
 # The core tests in an environment of its own, where the pins of constraints-oldest.txt replace the usual ones.
 test-oldest: .venv-oldest/constraints.txt
-	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=$< ARGS="$(CORE:%=tests/test_%.py) $(ARGS)"
+	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=$< ARGS="$(wildcard $(CORE:%=tests/*/test_%.py)) $(ARGS)"
 
 .venv-oldest/constraints.txt: constraints-oldest.txt constraints.txt
 	mkdir -p $(@D)

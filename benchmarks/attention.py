@@ -13,12 +13,12 @@ from benchmarks.contenders import Job, classifier, encoded_rows
 from benchmarks.measure import apart, print_table, spread
 from benchmarks.workloads import WORKLOADS, save_model, save_rows
 from prmtrain import read_traces
-from prmtrain.model import kernels
+from prmtrain.model.attention import kernels
 from prmtrain.model.batch import make_batch
 from prmtrain.model.forward import MarkerForward
-from prmtrain.model.hardware import reuse_freed_memory
 from prmtrain.packing.plan import make_packs
 from prmtrain.packing.spans import run_starts
+from prmtrain.runtime.hardware import reuse_freed_memory
 from prmtrain.types import Pack
 
 SMALL, LARGE = 2048, 16384

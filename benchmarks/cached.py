@@ -13,10 +13,10 @@ from benchmarks.measure import print_table, spread
 from benchmarks.speed import untrained_prm
 from benchmarks.workloads import PHASE_1, save_model
 from prmtrain import Trace, read_traces
-from prmtrain.commands.search import CACHE_TOKENS
+from prmtrain.cli.search import CACHE_TOKENS
 from prmtrain.config.load import load_recipe
 from prmtrain.model.published import ScoringSource
-from prmtrain.search.scorer import CachingPRM
+from prmtrain.scoring.cached import CachingPRM
 
 STEPS, CANDIDATES = 10, 4
 CONTENDERS = {

@@ -25,9 +25,9 @@ from prmtrain.config.load import load_recipe
 from prmtrain.encoding.encoder import Encoder
 from prmtrain.encoding.templates import OUR_INSTRUCTION, fover_opening
 from prmtrain.model import cpu_linear
-from prmtrain.model.hardware import reuse_freed_memory
 from prmtrain.model.load import ModelSource
 from prmtrain.packing.forest import build_pack
+from prmtrain.runtime.hardware import reuse_freed_memory
 from prmtrain.training.resolve import model_source, resolve
 from prmtrain.training.run import train
 from prmtrain.types import EncodedTrace

@@ -11,14 +11,13 @@ import time
 from collections import Counter
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
-from plans import Exhaustive, compare_with_exhaustive_search, planbench_rows
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from prmtrain.labelling.planning import bundled
 from prmtrain.labelling.planning.parse import parse_task
 from prmtrain.labelling.planning.ratings import RATINGS
 from prmtrain.labelling.planning.task import read_action
+from tests.support.plans import Exhaustive, compare_with_exhaustive_search, planbench_rows
 
 
 def verdicts(data: Path) -> None:

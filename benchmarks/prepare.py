@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from prmtrain.training.dataset import prepare_data
 from transformers import AutoTokenizer
 
 from benchmarks.measure import apart, print_table, spread
@@ -16,7 +17,6 @@ from benchmarks.workloads import PHASE_1
 from prmtrain import read_traces
 from prmtrain.config.load import load_recipe
 from prmtrain.config.recipe import DEFAULT_MAX_TOKENS
-from prmtrain.training.dataset import prepare_data
 from prmtrain.training.resolve import model_source, resolve
 
 _HEADER = (

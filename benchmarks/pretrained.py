@@ -28,6 +28,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from prmtrain.training.dataset import prepare_data
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
@@ -44,7 +45,6 @@ from prmtrain.config.load import load_recipe
 from prmtrain.model import cpu_linear
 from prmtrain.model.batch import make_batch
 from prmtrain.model.check import checked_forward
-from prmtrain.training.dataset import prepare_data
 from prmtrain.training.resolve import model_source, resolve
 from prmtrain.training.run import train
 

@@ -4,21 +4,42 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from prmtrain.data.formats.base import Format
     from prmtrain.data.read import read_traces
     from prmtrain.errors import InputError
-    from prmtrain.scoring import PRM
+    from prmtrain.evaluation.run import evaluate
+    from prmtrain.model.heads.base import Head
+    from prmtrain.objectives.base import Objective
+    from prmtrain.scoring.prm import PRM
+    from prmtrain.training.train import train
     from prmtrain.types import ScoredTrace, Trace
 
 __version__ = "0.1.0"
-__all__ = ["PRM", "InputError", "ScoredTrace", "Trace", "read_traces"]
+__all__ = [
+    "PRM",
+    "Format",
+    "Head",
+    "InputError",
+    "Objective",
+    "ScoredTrace",
+    "Trace",
+    "evaluate",
+    "read_traces",
+    "train",
+]
 
 # Imported on first use, so that `prmtrain --help` does not wait for torch.
 _MODULES = {
-    "PRM": "scoring",
+    "PRM": "scoring.prm",
+    "Format": "data.formats.base",
+    "Head": "model.heads.base",
     "InputError": "errors",
+    "Objective": "objectives.base",
     "ScoredTrace": "types",
     "Trace": "types",
+    "evaluate": "evaluation.run",
     "read_traces": "data.read",
+    "train": "training.train",
 }
 
 

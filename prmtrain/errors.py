@@ -1,25 +1,17 @@
-"""The one error for a user's mistake, and the wording that its messages share."""
+"""The error for a user's mistake, and helpers for wording messages."""
 
 import difflib
-import logging
 import reprlib
 from collections.abc import Iterable
-
-logger = logging.getLogger(__name__)
 
 
 class InputError(ValueError):
     """Bad data, a bad recipe or a bad argument. The command line prints the message and exits 2."""
 
 
-def reject(message: str, on_invalid: str, row: object = None) -> None:
-    """Stop at a piece of bad input, or name it so that the caller may count it and go on.
-
-    `row` is its fields or its text, which the warning carries to the rejects file.
-    """
-    if on_invalid == "error":
-        raise InputError(message) from None
-    logger.warning("Skipped: %s", message, extra={"rejected": (message, row)})
+def counted(number: int, noun: str) -> str:
+    """Return "1 step" or "1,200 steps". The noun must form its plural with an s."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -195,5 +195,5 @@ class Pack:
     subtree_end: Ints  # [T]
     marker_index: Ints  # [M] rising
     target_mass: Floats  # [M, C] summed over the traces that reach the marker
-    target_variance: Floats  # [M] the part of squared error on soft labels that no prediction changes
     owners: Ints  # [K, 3] trace, step, and the marker that scores it
+    owner_mass: Floats  # [K, C] each pair's own share of `target_mass`

@@ -6,11 +6,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import tiny
 from hypothesis import HealthCheck, settings
 from transformers import AutoTokenizer
 
 from prmtrain.cli import main
+from tests.support import ROOT, tiny
+from tests.support.vllm_server import serve  # noqa: F401 - a fixture
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -18,7 +19,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """The slowest files start first, so that no worker is left alone with one at the end."""
-    slow = ["distributed", "sweep", "resume", "shipped", "quickstart", "search_recipes", "export", "cache"]
+    slow = ["distributed", "sweep", "resume", "recipes", "quickstart", "search_recipes", "export", "cache"]
     places = {f"test_{name}.py": place for place, name in enumerate(slow)}
     items.sort(key=lambda item: places.get(item.path.name, len(slow)))
 
@@ -33,6 +34,7 @@ def own_cache(tmp_path_factory):
     """Nothing is written to the user's home, and nothing is reported."""
     folder = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)  # so that child processes find `tests.support`
         for name in ("PRMTRAIN_CACHE", "WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
             patch.setenv(name, str(folder))
         patch.setenv("WANDB_MODE", "offline")

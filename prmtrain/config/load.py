@@ -1,8 +1,11 @@
 """From a YAML file and `section.key=value` overrides to a validated recipe."""
 
 import json
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +14,51 @@ from prmtrain.config.recipe import Recipe, SFTRecipe
 from prmtrain.config.secrets import refuse_secrets
 from prmtrain.config.section import flatten, validate
 from prmtrain.errors import InputError, brief, suggest
-from prmtrain.files import RECIPE_FILE, open_output, user_path
+from prmtrain.runtime.files import open_output, user_path
 
+# The files of a run's folder.
+RECIPE_FILE = "recipe.yaml"
+METRICS_FILE = "metrics.json"
+LOG_FILE = "log.jsonl"
+# Beside a shipped recipe.
 SFT_FILE = "sft.yaml"
 SWEEP_FILE = "sweep.yaml"
 
+GivenRecipe = Mapping[str, Any] | str | os.PathLike[str] | Recipe | None
 _OVERRIDE = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 
 
 def load_recipe(recipe: str | None, overrides: Sequence[str] = ()) -> Recipe:
     """Read a recipe by path or bundled name, if one is given, and apply the overrides in order."""
     return validate(Recipe, recipe_values(recipe, overrides), recipe or "the settings")
+
+
+def as_recipe(recipe: GivenRecipe, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """Return the recipe that was given from Python. In either mapping, keys may be nested or dotted."""
+    if isinstance(recipe, Recipe) and not overrides:
+        return recipe
+    name = os.fspath(recipe) if isinstance(recipe, str | os.PathLike) else None
+    values = recipe_values(name, ())
+    recipe = recipe.model_dump(mode="json", exclude_unset=True) if isinstance(recipe, Recipe) else recipe
+    for given in (None if name else recipe, overrides):
+        if given is not None and not isinstance(given, Mapping):
+            raise InputError(
+                f"a recipe is a mapping, a file or a shipped name, not {brief(given)}. Data goes in `data`."
+            )
+        for key, value in _by_dotted_key(given or {}):
+            _set(values, key, json.loads(json.dumps(value, default=partial(_as_json, key))))
+    refuse_secrets(values, name or "the recipe")
+    return validate(Recipe, values, name or "the recipe")
+
+
+def _as_json(key: str, value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Real):  # such as numpy's
+        return int(value) if isinstance(value, Integral) else float(value)
+    raise InputError(
+        f"{key} is {brief(value)}, which a recipe cannot hold. Pass data and models as arguments of their own."
+    )
 
 
 def load_sft_recipe(recipe: str | None, overrides: Sequence[str] = ()) -> SFTRecipe:
@@ -47,8 +84,12 @@ def without_dashes(argument: str) -> str:
 
 def as_overrides(values: Mapping[str, Any]) -> list[str]:
     """A mapping given for a whole section sets those keys of it, and leaves the others."""
-    flat = [flatten({key: value}) if "." not in key else {key: value} for key, value in values.items()]
-    return [_as_override(key, value) for members in flat for key, value in members.items()]
+    return [_as_override(key, value) for key, value in _by_dotted_key(values)]
+
+
+def _by_dotted_key(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        yield from (flatten({key: value}) if "." not in key else {key: value}).items()
 
 
 def _as_override(key: str, value: Any) -> str:
@@ -100,9 +141,13 @@ def _apply(values: dict[str, Any], override: str) -> None:
     if match is None:
         refuse_secrets({"an argument": override}, "the settings")
         raise InputError(f"{brief(override)} is not an override; write section.key=value, with no spaces.")
-    *parents, name = match[1].split(".")
+    _set(values, match[1], _override_value(match[2], match[1]))
+
+
+def _set(values: dict[str, Any], dotted: str, value: Any) -> None:
+    *parents, name = dotted.split(".")
     if len(parents) >= yaml_text.MOST_LEVELS:
-        raise InputError(f"the key {brief(match[1])} is nested more than {yaml_text.MOST_LEVELS} deep.")
+        raise InputError(f"the key {brief(dotted)} is nested more than {yaml_text.MOST_LEVELS} deep.")
     for depth, parent in enumerate(parents, 1):
         child = values.get(parent)
         if isinstance(child, list) and len(child) == 1:
@@ -111,9 +156,9 @@ def _apply(values: dict[str, Any], override: str) -> None:
             child = {"path": child}
         if child is not None and not isinstance(child, dict):
             key = ".".join(parents[:depth])
-            raise InputError(f"cannot set {match[1]}: {key} is not a mapping. Set {key} as a whole.")
+            raise InputError(f"cannot set {dotted}: {key} is not a mapping. Set {key} as a whole.")
         values[parent] = values = dict(child or {})  # a copy, since a YAML anchor may share it
-    values[name] = _override_value(match[2], match[1])
+    values[name] = value
 
 
 def _override_value(text: str, key: str) -> Any:

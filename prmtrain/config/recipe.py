@@ -17,8 +17,9 @@ from pydantic import (
     model_validator,
 )
 
+from prmtrain.config.registry import FORMATS, HEADS, OBJECTIVES
 from prmtrain.config.section import Section
-from prmtrain.config.spec import Head, LabelTokens, Loss, Side, Template
+from prmtrain.config.spec import FROM_PYTHON, LabelTokens, Side, Template
 from prmtrain.config.yaml_text import Spelt
 from prmtrain.types import Aggregate, Kernel
 
@@ -26,27 +27,10 @@ DEFAULT_MAX_LENGTH = 2048
 DEFAULT_MAX_TOKENS = 2048
 
 TemplateName = Literal["plain", "babelscape", "qwen", "fover"]
-FormatName = Literal[
-    "trace",
-    "prm800k",
-    "prm800k_candidates",
-    "fover",
-    "trl",
-    "math_shepherd",
-    "processbench",
-    "bigbench_mistake",
-    "prmbench",
-    "prm800k_scored",
-    "search_and_learn",
-    "qwen_samples",
-    "gsm8k_solutions",
-    "prm800k_flat",
-    "rlhflow",
-    "fover_conversation",
-    "openrlhf",
-    "openr",
-    "math_aps",
-    "math_aps_tree",
+FormatName = Annotated[str, AfterValidator(FORMATS.checked), FORMATS]
+HeadName = Annotated[str, AfterValidator(HEADS.checked), HEADS]
+LossName = Annotated[
+    str, AfterValidator(lambda name: name if name.startswith(FROM_PYTHON) else OBJECTIVES.checked(name)), OBJECTIVES
 ]
 ModelFormat = Literal["qwen", "skywork", "math-shepherd", "rlhflow", "fover", "babelscape", "trl", "judge"]
 NeutralPolicy = Literal["positive", "negative", "ignore", "class"]
@@ -99,8 +83,8 @@ class ClassWeights(Section):
 
 
 class PRMSection(Section):
-    head: Head | None = None
-    loss: Loss | None = None
+    head: HeadName | None = None
+    loss: LossName | None = None
     template: (
         Annotated[
             Annotated[TemplateName, Tag("<name>")] | Annotated[Template, Tag("<own>")],
@@ -131,6 +115,13 @@ class Source(Section):
     columns: dict[str, str] | None = None
     step_separator: Annotated[str, Field(min_length=1), AfterValidator(_unescaped)] | None = None
     zero_means: ZeroMeans | None = None
+
+
+class InMemory(Source):
+    """Rows that were passed from Python. A saved recipe has only the `path`, which names them in messages."""
+
+    path: str = "<memory>"
+    rows: Any = Field(repr=False)
 
 
 def _as_sources(value: Any) -> Any:
@@ -232,6 +223,10 @@ class Recipe(Section):
     data: DataSection = DataSection()
     packing: PackingSection = PackingSection()
     train: TrainSection = TrainSection()
+
+    def with_keys(self, section: str, **values: Any) -> Self:
+        """Return a copy in which a section has these values. They are not validated."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
 
 class SFTDataSection(BaseDataSection):

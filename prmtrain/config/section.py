@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from pydantic_core import ErrorDetails
 
-from prmtrain.config import foreign
+from prmtrain.config import other_tools
 from prmtrain.config.yaml_text import Spelt
 from prmtrain.errors import InputError, brief
 
@@ -82,9 +82,9 @@ def key_advice(key: str, known: Iterable[str]) -> str:
     name, known = name.lower().replace("-", "_"), list(known)
     name = _ABBREVIATIONS.get(name, name)
     if "train.learning_rate" in known:  # a recipe, and not a sweep's or a model's settings
-        if advice := foreign.advice(name, known):
+        if advice := other_tools.advice(name, known):
             return advice
-        known += [f"train.{field}" for field in foreign.TRAINER_KEYS]
+        known += [f"train.{field}" for field in other_tools.TRAINER_KEYS]
     everywhere: dict[str, str] = {}
     siblings: dict[str, str] = {}
     for other in known:

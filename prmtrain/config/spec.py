@@ -8,14 +8,13 @@ from pydantic import Field, PositiveFloat, model_validator
 
 from prmtrain.config.section import Section, validate
 from prmtrain.errors import InputError
-from prmtrain.files import write_json
+from prmtrain.runtime.files import write_json
 from prmtrain.types import CLASSES, Aggregate
 
 SPEC_FILE = "prm.json"
 SPEC_FORMAT_VERSION: Final = 1
 
-Head = Literal["scalar", "classifier", "label_token"]
-Loss = Literal["cross_entropy", "squared_error", "full_vocabulary"]
+FROM_PYTHON = "python:"  # before the name of a loss that was passed to `train`
 Side = Literal["positive", "negative"]
 _Text = Annotated[str, Field(min_length=0)]  # with any constraint, pydantic refuses what is not Unicode
 
@@ -65,9 +64,9 @@ class LabelTokens(Section):
 
 class PRMSpec(Section):
     format_version: Literal[1] = SPEC_FORMAT_VERSION
-    head: Head
+    head: str
     classes: tuple[str, ...]
-    loss: Loss
+    loss: str
     template: Template
     marker_ids: tuple[int, ...]
     label_tokens: LabelTokens | None = None
@@ -80,21 +79,9 @@ class PRMSpec(Section):
     """The model is an adapter that was trained over 4-bit weights, and scores the same only over those."""
 
     @model_validator(mode="after")
-    def _check_head(self) -> Self:
+    def _check_classes(self) -> Self:
         if self.classes not in (CLASSES[:2], CLASSES):
             raise ValueError(f"classes must be {list(CLASSES[:2])} or {list(CLASSES)}.")
-        if self.head == "scalar" and self.classes == CLASSES:
-            raise ValueError(
-                "a scalar head has no neutral class. Use prm.head=classifier or label_token, or another data.neutral."
-            )
-        needed = {"squared_error": "scalar", "full_vocabulary": "label_token"}.get(self.loss, self.head)
-        if needed != self.head:
-            raise ValueError(f"prm.loss={self.loss} needs prm.head={needed}, not {self.head}.")
-        if self.head == "label_token" and len(set(self.label_token_ids)) != len(self.classes):
-            raise ValueError(
-                f"the label words must start with different tokens, but their first ids are "
-                f"{list(self.label_token_ids)}. Set prm.label_tokens, for example to {{correct: '+', wrong: '-'}}."
-            )
         return self
 
     def save(self, folder: Path) -> None:

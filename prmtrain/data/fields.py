@@ -4,13 +4,13 @@ A name spelt our way beats one in another case, which beats a synonym. Two equal
 """
 
 import re
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from prmtrain.config.recipe import Source
+from prmtrain.data.ledger import Ledger
 from prmtrain.data.messages import text_of
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief, suggest
@@ -95,8 +95,8 @@ def kinds_of(fields: Mapping[str, Any]) -> dict[str, type]:
 class Names:
     """Our field names for rows that are not traces. `own` are those that the caller reads beside the common ones."""
 
-    def __init__(self, source: Source, counts: Counter[str], own: Collection[str] = ()) -> None:
-        self._columns, self._counts, self._known = source.columns or {}, counts, {"problem", *COMMON, *own}
+    def __init__(self, source: Source, ledger: Ledger, own: Collection[str] = ()) -> None:
+        self._columns, self._ledger, self._known = source.columns or {}, ledger, {"problem", *COMMON, *own}
         check_columns(source, self._known)
 
     def standard(self, row: Row) -> Row:
@@ -112,15 +112,15 @@ class Names:
 
     def problem_row(self, row: Row) -> Row:
         """The same, and `problem` is text, though it came under a synonym or as chat messages."""
-        return with_problem(self.standard(row), self._counts)
+        return with_problem(self.standard(row), self._ledger)
 
 
-def with_problem(row: Row, counts: Counter[str]) -> Row:
+def with_problem(row: Row, ledger: Ledger) -> Row:
     """For a row whose stated columns have been applied."""
     if not (keys := problem_keys(spellings(row.fields, {}), kinds_of(row.fields))):
         raise InputError(f"the field 'problem' is missing from {brief(list(row.fields))}. {how_to_state('problem')}")
     key = only("problem", [key for key in keys if row.fields[key] != ""] or keys[:1])  # Alpaca's `input` is often empty
-    if not (text := text_of(row.fields[key], key, "user", counts)).strip():
+    if not (text := text_of(row.fields[key], key, "user", ledger)).strip():
         raise InputError(f"{key!r} is empty")
     row = renamed(row, {key: "problem"})
     row.fields["problem"] = text

@@ -6,15 +6,15 @@ a pass over the labels of all its files. Sources without numbers never pay for t
 
 import logging
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
 from itertools import dropwhile
-from typing import Any
+from typing import Any, cast
 
 from prmtrain.config.recipe import ZeroMeans
+from prmtrain.data.ledger import Ledger
 from prmtrain.data.rows import Row
 from prmtrain.data.sources import Listing
 from prmtrain.errors import InputError, brief
@@ -59,8 +59,8 @@ def word_label(value: object) -> Label:
 class Scale:
     """Reads the labels of one source. Its rows are parsed within `deciding`, and `report` comes after the last."""
 
-    def __init__(self, listing: Listing, counts: Counter[str], find: _Finder) -> None:
-        self._listing, self._source, self._counts, self._find = listing, listing.source, counts, find
+    def __init__(self, listing: Listing, ledger: Ledger, find: _Finder) -> None:
+        self._listing, self._source, self._ledger, self._find = listing, listing.source, ledger, find
         self._zero = self._source.zero_means
         self._zeros = self._minus_ones = self._ignored = 0
 
@@ -82,7 +82,7 @@ class Scale:
             if not (numbers := [value for value in values if type(value) in (int, float)]):
                 return values
         if self._zero is None:
-            self._zero = _decide(self._source.path, *_survey(_labelled_rows(self._listing, self._find)))
+            self._zero = _decide(self._source.path, self._ledger, *_survey(_labelled_rows(self._listing, self._find)))
         self._zeros += numbers.count(0)
         self._minus_ones += numbers.count(-1)
         self._ignored += numbers.count(_IGNORED)
@@ -104,17 +104,17 @@ class Scale:
             "minus_one_labels_read_as_wrong": self._minus_ones,
             "minus_100_labels_read_as_unlabelled": self._ignored,
         }
-        self._counts.update({name: count for name, count in found.items() if count})
+        self._ledger.counts.update({name: count for name, count in found.items() if count})
         if stated == "wrong" and self._zeros and self._minus_ones:
-            logger.warning("%s: both 0 and -1 are read as wrong. An unlabelled step is null or -100.", path)
+            self._ledger.warn(f"{path}: both 0 and -1 are read as wrong. An unlabelled step is null or -100.")
         elif stated and not self._zeros:
-            logger.warning("%s: what 0 means was stated, but no label there is a 0 that could mean either.", path)
-
-
-def warn_of_mixed_zeros(counts: Mapping[str, int]) -> None:
-    """A small test set may lack the -1 that its training set has. `counts` are those of all of a job's sources."""
-    if counts.get("zero_labels_read_as_wrong") and counts.get("zero_labels_read_as_neutral"):
-        logger.warning("0 was read as neutral in one source, which has -1, and as wrong in another. %s", _STATE_IT)
+            self._ledger.warn(f"{path}: what 0 means was stated, but no label there is a 0 that could mean either.")
+        elif not stated and self._zeros and self._zero not in (earlier := self._ledger.zero_read_as):
+            if earlier:  # a small test set may lack the -1 that its training set has
+                self._ledger.warn(
+                    f"0 was read as neutral in one source, which has -1, and as wrong in another. {_STATE_IT}"
+                )
+            earlier.add(cast(ZeroMeans, self._zero))
 
 
 def _values(given: list[Any]) -> list[Any]:
@@ -210,7 +210,7 @@ def _kinds(typed: frozenset[tuple[type, Any]]) -> frozenset[str]:
     return frozenset(kinds)
 
 
-def _decide(path: str, first: Mapping[str, str], unsigned: Sequence[str]) -> ZeroMeans:
+def _decide(path: str, ledger: Ledger, first: Mapping[str, str], unsigned: Sequence[str]) -> ZeroMeans:
     if doubt := _doubt(first):
         raise _UnclearScaleError(f"{doubt} {_STATE_IT}")
     if "zero" not in first:
@@ -218,14 +218,12 @@ def _decide(path: str, first: Mapping[str, str], unsigned: Sequence[str]) -> Zer
     if "minus one" not in first:
         logger.info("%s: the label 0 is read as wrong, since no label is -1.", path)
         if "invalid" in first:
-            logger.warning("0 is read as wrong, though %s suggests another scale. %s", first["invalid"], _STATE_IT)
+            ledger.warn(f"0 is read as wrong, though {first['invalid']} suggests another scale. {_STATE_IT}")
         return "wrong"
-    logger.warning("%s: the label 0 is read as neutral, since -1 occurs (%s). %s", path, first["minus one"], _STATE_IT)
+    ledger.warn(f"{path}: the label 0 is read as neutral, since -1 occurs ({first['minus one']}). {_STATE_IT}")
     if unsigned:
-        logger.warning(
-            "That holds for %s too, with 0 but no -1. A file on another scale needs a source of its own.",
-            ", ".join([*unsigned[:3], *(["more files"] if unsigned[3:] else [])]),
-        )
+        files = ", ".join([*unsigned[:3], *(["more files"] if unsigned[3:] else [])])
+        ledger.warn(f"That holds for {files} too, with 0 but no -1. A file on another scale needs a source of its own.")
     return "neutral"
 
 

@@ -1,8 +1,8 @@
 """Chat messages, in OpenAI's shape (`role`, `content`) or ShareGPT's (`from`, `value`). Only their text is read."""
 
-from collections import Counter
 from typing import Any
 
+from prmtrain.data.ledger import Ledger
 from prmtrain.errors import InputError, brief
 
 _ROLES = {
@@ -12,23 +12,23 @@ _ROLES = {
 }
 
 
-def turns(messages: list[Any], name: str, counts: Counter[str]) -> list[tuple[str, str]]:
+def turns(messages: list[Any], name: str, ledger: Ledger) -> list[tuple[str, str]]:
     """The role and text of each message. A template brings its own system message, so a leading one is dropped."""
     found = [_turn(message, f"{name}[{place}]") for place, message in enumerate(messages)]
     if found and found[0][0] == "system":
-        counts["system_messages_dropped"] += 1
+        ledger.drop("system_messages_dropped")
         return found[1:]
     return found
 
 
-def text_of(value: Any, name: str, role: str, counts: Counter[str]) -> str:
+def text_of(value: Any, name: str, role: str, ledger: Ledger) -> str:
     """A string, or the one message that `role` sent."""
     if isinstance(value, str):
         return value
     messages = [value] if isinstance(value, dict) else value
     if not (isinstance(messages, list) and messages and isinstance(messages[0], dict)):
         raise InputError(f"{name!r} must be a string, not {'null' if value is None else brief(value)}")
-    found = turns(messages, name, counts)
+    found = turns(messages, name, ledger)
     if (roles := [each for each, _ in found]) != [role]:
         raise InputError(f"as chat messages, {name!r} must be one {role} message, but its roles are {brief(roles)}")
     return found[0][1]

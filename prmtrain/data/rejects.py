@@ -1,21 +1,19 @@
-"""The rejects file: a line for each row that was skipped, with its reason.
-
-The rows come with the warnings of `errors.reject`, so only the first rank, which alone logs them, keeps any.
-"""
+"""The rejects file: one JSON line for each row that was skipped, with the reason."""
 
 import hashlib
-import io
+import json
 import logging
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+import weakref
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import IO
 
 from prmtrain.errors import InputError
-from prmtrain.files import open_output, user_path, write_row
+from prmtrain.runtime import launch
+from prmtrain.runtime.files import json_line, open_output, same_path, user_path
 
 logger = logging.getLogger(__name__)
 
@@ -24,83 +22,50 @@ IN_FOLDER = "rejects.jsonl"
 _BEGINNING = re.compile(rb'\{"format_version": \d+, "reason": |\Z')
 
 
-class _Recorder(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.lines: TextIO | None = None
-        self.seen: set[bytes] = set()  # a command may read its data twice
-        self.saved, self.paused = 0, False
+class Rejects:
+    """Skipped rows. They wait in a temporary file, since there may be more than memory holds."""
 
-    def emit(self, record: logging.LogRecord) -> None:
-        if self.paused or (rejected := getattr(record, "rejected", None)) is None:
-            return
-        write_row(line := io.StringIO(), {"format_version": FORMAT_VERSION, "reason": rejected[0], "row": rejected[1]})
-        if (key := hashlib.blake2b(line.getvalue().encode(), digest_size=16).digest()) not in self.seen:
-            self.lines = self.lines or tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115
-            self.lines.write(line.getvalue())
-            self.seen.add(key)
+    def __init__(self, file: IO[bytes] | None = None) -> None:
+        self._seen: set[bytes] = set()  # a command may read its data twice
+        self.file = file or tempfile.SpooledTemporaryFile(2**20)  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    def add(self, reason: str, row: object) -> None:
+        line = json_line({"format_version": FORMAT_VERSION, "reason": reason, "row": row}).encode()
+        if (key := hashlib.blake2b(line, digest_size=16).digest()) not in self._seen:
+            self._seen.add(key)
+            self.file.write(line)
 
     def save(self, path: Path | None, *, clears: bool = True) -> None:
-        if self.lines is None:
+        """Write the rows to `path`, or to a temporary file if it is None or holds something else.
+
+        If there are no rows and `clears` is set, an earlier rejects file at `path` is removed, since it describes an
+        output that has been replaced. In a launch, only the first process writes.
+        """
+        if not launch.is_first():
+            return
+        if not (total := sum(1 for _ in reasons_in(self.file))):
             if clears and path is not None and path.is_file() and _may_replace(path):
-                path.unlink()  # it describes an output that is gone
+                path.unlink()
             return
         if path is None or not _may_replace(path):
             with tempfile.NamedTemporaryFile(prefix="prmtrain-rejects-", suffix=".jsonl", delete=False) as file:
                 path = Path(file.name)
         with open_output(path) as stream:
-            self.lines.seek(0)
-            shutil.copyfileobj(self.lines, stream)
-        self.saved = len(self.seen)
-        logger.warning("What was skipped (%s in all) is in %s, with the reasons.", f"{self.saved:,}", path)
-
-    def close(self) -> None:
-        if self.lines is not None:
-            self.lines.close()
-        super().close()
+            self.file.seek(0)
+            shutil.copyfileobj(self.file, stream.buffer)
+        logger.warning("What was skipped (%s in all) is in %s, with the reasons.", f"{total:,}", path)
 
 
-@contextmanager
-def recording(stated: str | None, output: str | None, folder: str | None, inputs: Sequence[str]) -> Iterator[None]:
-    """Around a command. If it succeeds, the file is where stated, or with its output, or else a temporary one."""
-    path = _place(stated, output, folder)
-    # When the output replaces the input, an earlier run's rejects may be the only copy of those rows.
-    in_place = output is not None and any(_same(output, each) for each in inputs)
-    with closing(_Recorder()) as recorder:
-        logging.getLogger("prmtrain").addHandler(recorder)
-        try:
-            yield
-        finally:
-            logging.getLogger("prmtrain").removeHandler(recorder)
-        if logger.isEnabledFor(logging.WARNING) and not 0 < recorder.saved == len(recorder.seen):
-            recorder.save(path, clears=not in_place)
+def reasons_in(file: IO[bytes]) -> Iterator[str]:
+    file.seek(0)
+    return (json.loads(line)["reason"] for line in file)
 
 
-def save_in(folder: Path) -> None:
-    """For a run, which learns its folder late and should not keep the user waiting until its end."""
-    for recorder in _recorders():
-        recorder.save(folder / IN_FOLDER)
-
-
-@contextmanager
-def unrecorded() -> Iterator[None]:
-    """For traces that a command makes up, which are not the user's rows."""
-    for recorder in (recorders := _recorders()):
-        recorder.paused = True
-    try:
-        yield
-    finally:
-        for recorder in recorders:
-            recorder.paused = False
-
-
-def _recorders() -> list[_Recorder]:
-    return [handler for handler in logging.getLogger("prmtrain").handlers if isinstance(handler, _Recorder)]
-
-
-def _place(stated: str | None, output: str | None, folder: str | None) -> Path | None:
+def rejects_path(stated: str | Path | None, output: str | None = None, folder: str | Path | None = None) -> Path | None:
+    """Return where a job's rejects go: the `stated` path, else beside its `output` file, else in its `folder`."""
     if stated is not None:
-        if stated == "-" or (output is not None and _same(stated, output)):
+        if stated == "-" or (output is not None and same_path(stated, output)):
             raise InputError("--rejects needs a file of its own.")
         if not _may_replace(path := user_path(stated)):
             raise InputError(f"--rejects {stated} exists and is not a rejects file. Choose another name.")
@@ -117,7 +82,3 @@ def _may_replace(path: Path) -> bool:
         return not path.is_dir()
     with path.open("rb") as stream:
         return _BEGINNING.match(stream.read(64)) is not None
-
-
-def _same(one: str, other: str) -> bool:
-    return user_path(one).resolve() == user_path(other).resolve()

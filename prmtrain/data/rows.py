@@ -15,7 +15,7 @@ from prmtrain.data.containers.base import FETCH_AGAIN, Row
 from prmtrain.data.containers.json_text import json_rows
 from prmtrain.data.containers.table import DELIMITERS, CellReader, table_rows
 from prmtrain.errors import InputError, first_line
-from prmtrain.files import LFS_POINTER
+from prmtrain.runtime.files import LFS_POINTER
 
 __all__ = ["Row", "file_rows", "peek"]
 

@@ -1,14 +1,14 @@
 """A solution that comes as one string. It is cut only where the user says, and never into characters."""
 
 import re
-from collections import Counter
 
+from prmtrain.data.ledger import Ledger
 from prmtrain.errors import InputError, brief
 
 _LIST_AS_TEXT = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*""", re.DOTALL)
 
 
-def split_solution(text: str, separator: str | None, counts: Counter[str]) -> list[str]:
+def split_solution(text: str, separator: str | None, ledger: Ledger) -> list[str]:
     """Blank pieces are no steps. Where lines are steps, they keep their indentation, which code needs."""
     if _LIST_AS_TEXT.fullmatch(text):
         raise InputError(
@@ -23,8 +23,8 @@ def split_solution(text: str, separator: str | None, counts: Counter[str]) -> li
     if "\r" not in separator:
         text = text.replace("\r\n", "\n")
     pieces = text.split(separator)
-    counts["solutions_without_the_separator"] += len(pieces) == 1
-    counts["blank_steps_dropped"] += sum(not piece.strip() for piece in pieces[1:-1])
+    ledger.count("solutions_without_the_separator", len(pieces) == 1)
+    ledger.drop("blank_steps_dropped", sum(not piece.strip() for piece in pieces[1:-1]))
     if separator.isspace():
         return [piece.strip("\n") for piece in pieces if piece.strip()]
     return [piece.strip() for piece in pieces if piece.strip()]

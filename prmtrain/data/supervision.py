@@ -1,18 +1,16 @@
 """Which labels a run trains on. Each function takes the traces of one source and counts what it changes."""
 
-import logging
 import random
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from prmtrain.config.recipe import NeutralPolicy
+from prmtrain.data.ledger import Ledger
 from prmtrain.types import CLASSES, WRONG, Label, Trace, class_of
-
-logger = logging.getLogger(__name__)
 
 _NEUTRAL_BECOMES: dict[str, tuple[Label, str]] = {
     "positive": (True, "neutral_labels_made_correct"),
@@ -21,23 +19,25 @@ _NEUTRAL_BECOMES: dict[str, tuple[Label, str]] = {
 }
 
 
-def settle_neutral(traces: Iterable[Trace], policy: NeutralPolicy, counts: Counter[str]) -> Iterator[Trace]:
+def settle_neutral(traces: Iterable[Trace], policy: NeutralPolicy | None, ledger: Ledger) -> Iterator[Trace]:
+    """Make neutral labels correct, wrong or unlabelled. They stay neutral under the policy "class", or None."""
     for trace in traces:
-        if policy != "class" and (neutrals := trace.labels.count("neutral")):
+        if policy in _NEUTRAL_BECOMES and (neutrals := trace.labels.count("neutral")):
             becomes, count = _NEUTRAL_BECOMES[policy]
-            counts[count] += neutrals
+            ledger.count(count, neutrals)
             trace = replace(trace, labels=[becomes if label == "neutral" else label for label in trace.labels])
         yield trace
 
 
-def mask_earlier_steps(traces: Iterable[Trace], counts: Counter[str]) -> Iterator[Trace]:
+def mask_earlier_steps(traces: Iterable[Trace], ledger: Ledger) -> Iterator[Trace]:
     for trace in traces:
-        masked = (label for label in trace.labels[:-1] if label is not None)
-        counts.update(f"{CLASSES[class_of(label)]}_labels_masked_before_last_step" for label in masked)
+        for label in trace.labels[:-1]:
+            if label is not None:
+                ledger.drop(f"{CLASSES[class_of(label)]}_labels_masked_before_last_step")
         yield _only_last(trace, trace.labels[-1])
 
 
-def outcomes_only(traces: Sequence[Trace], counts: Counter[str]) -> Iterator[Trace]:
+def outcomes_only(traces: Sequence[Trace], ledger: Ledger) -> Iterator[Trace]:
     """Label each trace's last step with its outcome, and no other step.
 
     In a source that records outcomes, a trace without one is an unfinished solution and stays unlabelled. Only a
@@ -46,13 +46,13 @@ def outcomes_only(traces: Sequence[Trace], counts: Counter[str]) -> Iterator[Tra
     recorded = any(trace.correct is not None for trace in traces)
     for trace in traces:
         outcome = trace.correct if recorded else _inferred_outcome(trace)
-        counts["step_labels_set_aside_for_outcomes"] += len(trace.labels) - trace.labels.count(None)
-        counts["outcomes_inferred_from_step_labels"] += not recorded and outcome is not None
-        counts["traces_without_outcome"] += outcome is None
+        ledger.count("step_labels_set_aside_for_outcomes", len(trace.labels) - trace.labels.count(None))
+        ledger.count("outcomes_inferred_from_step_labels", not recorded and outcome is not None)
+        ledger.count("traces_without_outcome", outcome is None)
         yield _only_last(trace, outcome)
 
 
-def balance_last_step(traces: Sequence[Trace], seed: int, counts: Counter[str]) -> Iterator[Trace]:
+def balance_last_step(traces: Sequence[Trace], seed: int, ledger: Ledger) -> Iterator[Trace]:
     """FoVer's LastStepBalanced: every prefix, sampled down until half end in a wrong step.
 
     Whole solutions and shorter prefixes are balanced apart, so that being last says nothing about a step's label.
@@ -64,15 +64,15 @@ def balance_last_step(traces: Sequence[Trace], seed: int, counts: Counter[str]) 
                 groups[length == len(trace.steps), class_of(label) == WRONG].append((index, length))
     strata = [(groups[whole, False], groups[whole, True]) for whole in (False, True)]
     if any(bool(right) != bool(wrong) for right, wrong in strata):  # it would be lost whole
-        logger.warning("Last steps, or the steps before them, have one class only, so the two are balanced together.")
+        ledger.warn("Last steps, or the steps before them, have one class only, so the two are balanced together.")
         strata = [(groups[False, False] + groups[True, False], groups[False, True] + groups[True, True])]
     rng, kept = random.Random(seed), []
     for right, wrong in strata:
         size = min(len(right), len(wrong))
         for name, group in (("correct", right), ("wrong", wrong)):
             kept += rng.sample(group, size)
-            counts[f"{name}_prefixes_dropped_for_balance"] += len(group) - size
-    counts["balanced_prefixes"] += len(kept)
+            ledger.drop(f"{name}_prefixes_dropped_for_balance", len(group) - size)
+    ledger.count("balanced_prefixes", len(kept))
     return (_prefix(traces[index], length) for index, length in sorted(kept))
 
 

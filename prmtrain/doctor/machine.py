@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 import prmtrain
-from prmtrain import ranks
 from prmtrain.errors import InputError
-from prmtrain.model.hardware import device_name
+from prmtrain.runtime import ranks
+from prmtrain.runtime.hardware import device_name
 
 _LIBRARIES = ("transformers", "accelerate", "tokenizers", "numpy", "peft", "trl", "deepspeed", "bitsandbytes", "vllm")
 _REDUCED = 2**24  # fp32 numbers: 64 MiB, a large bucket of gradients

@@ -16,19 +16,21 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from prmtrain import ranks
+from prmtrain.config.load import LOG_FILE
 from prmtrain.config.recipe import DEFAULT_MAX_TOKENS, DataSection, Recipe, TrainSection
 from prmtrain.encoding.encoder import Encoder
-from prmtrain.errors import InputError
-from prmtrain.files import LOG_FILE, open_output, user_path, write_row
 from prmtrain.model.batch import make_batch
 from prmtrain.model.check import Probe, checked_forward
 from prmtrain.model.forward import MarkerForward
-from prmtrain.model.heads import summed_loss
-from prmtrain.model.load import ModelSource
+from prmtrain.model.heads.base import head_of
+from prmtrain.model.load import open_model
+from prmtrain.model.source import ModelSource
+from prmtrain.objectives.base import Markers, as_objective
 from prmtrain.packing.plan import make_packs
+from prmtrain.runtime import ranks
+from prmtrain.runtime.files import user_path
 from prmtrain.training.resolve import model_source, resolve
-from prmtrain.training.run import train
+from prmtrain.training.train import train
 from prmtrain.types import Pack, Trace
 
 _LAYERS = 2  # so that any model fits in fp32
@@ -59,24 +61,28 @@ def gradient(recipe: Recipe, device: torch.device, half: torch.dtype | None) -> 
     In half precision it may be off by three times as much as those same rows are in half precision.
     """
     source = model_source(recipe.model)
-    spec = resolve(recipe, source)[1].model_copy(update={"base_in_4bit": False})
+    head = head_of(resolve(recipe, source)[1].spec.model_copy(update={"base_in_4bit": False}))
+    objective = as_objective(head.spec.loss, head.name)
     if source.adapter is not None:  # its layers are fixed, so its base stands in for it
         source = cast(ModelSource, source.base)
     if getattr(source.config.get_text_config(), "num_hidden_layers", 0) > _LAYERS:
-        source = ModelSource(
-            source.name, revision=source.address[1], trust_remote_code=recipe.model.trust_remote_code, layers=_LAYERS
+        source = open_model(
+            source.name,
+            revision=(source.address or (None, None))[1],
+            trust_remote_code=recipe.model.trust_remote_code,
+            layers=_LAYERS,
         )
     # With no prior the head is drawn; one at zero would pass no gradient down.
     attention = recipe.model.attn_implementation
-    model = source.model(spec, dtype=torch.float32, attn_implementation=attention, device=device, trainable=True)
+    model = source.model(head, dtype=torch.float32, attn_implementation=attention, device=device, trainable=True)
     model.to(device).get_input_embeddings().requires_grad_(False)
-    rows = [*Encoder(source.tokenizer, spec).encode([*_trees(1, steps=3)], labelled_only=True)]
+    rows = [*Encoder(source.tokenizer, head.spec).encode([*_trees(1, steps=3)], labelled_only=True)]
 
     def of(forward: MarkerForward, packs: Iterable[Pack], dtype: torch.dtype | None) -> Tensor:
         model.zero_grad()
         for batch in (make_batch(pack, forward.layout).to(device) for pack in packs):
             with torch.autocast(device.type, dtype, enabled=dtype is not None):
-                loss = summed_loss(forward(model, batch), batch, spec)
+                loss = objective.loss(Markers(forward(model, batch), batch.target_mass, batch.pack, head.class_logits))
             loss.backward()
         return torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])
 
@@ -99,31 +105,24 @@ def trial(recipe: Recipe, device: torch.device) -> dict[str, Any]:
     packs = recipe.train.packs_per_step or ranks.count() * (1 if on_cpu else _GPU_PACKS)
     packs = min(packs, ranks.count() * max(recipe.train.packs_per_pass or 1, 1 if on_cpu else _GPU_PACKS))
     with ExitStack() as stack:
-
-        def prepare() -> Path:
-            disk = next(parent for parent in output.parents if parent.is_dir())
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".doctor-", dir=disk)))
-            with open_output(folder / "rows.jsonl") as stream:
-                for trace in _trees(_STEPS * packs * tokens // 400 + 1, steps=8):  # each has more tokens than that
-                    write_row(stream, {"problem": trace.problem, "steps": trace.steps, "labels": trace.labels})
-            return folder
-
-        folder = ranks.on_main(prepare)
+        disk = next(parent for parent in output.parents if parent.is_dir())
+        folder = Path(
+            ranks.on_main(lambda: stack.enter_context(tempfile.TemporaryDirectory(prefix=".doctor-", dir=disk)))
+        )
         kept = {key: value for key, value in recipe.train.model_dump().items() if key.startswith(_KEPT)}
         kept |= {"max_steps": _STEPS, "packs_per_step": packs, "output_dir": str(folder / "run")}
         kept |= {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
-        data = recipe.data.model_dump(include={"neutral", "max_length"}) | {"train": folder / "rows.jsonl"}
         sections = {
-            "data": DataSection.model_validate(data | {"cache": False}),
+            "data": DataSection(neutral=recipe.data.neutral, max_length=recipe.data.max_length),
             "packing": recipe.packing.model_copy(update={"max_tokens": tokens}),
             "train": TrainSection(**kept),
         }
         advice = logging.getLogger("prmtrain.training.advice")  # which would warn that four steps learn nothing
         stack.callback(advice.setLevel, advice.level)
         advice.setLevel(logging.ERROR)
-        if (result := train(recipe.model_copy(update=sections))) is None:
-            if ranks.index() == 0:
-                raise InputError("it was stopped.")
+        traces = _trees(_STEPS * packs * tokens // 400 + 1, steps=8)  # each tree has more tokens than that
+        result = train(recipe.model_copy(update=sections), data=traces)
+        if ranks.index() != 0:
             return {}
         log = [json.loads(line) for line in (folder / "run" / LOG_FILE).read_text().splitlines()]
     speeds = [line["tokens_per_second"] for line in log if "tokens_per_second" in line]

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from prmtrain import ranks
 from prmtrain.config.recipe import Recipe
 from prmtrain.doctor import machine, model
 from prmtrain.errors import InputError, first_line
-from prmtrain.files import user_path
 from prmtrain.model import demo
+from prmtrain.runtime import launch, ranks
+from prmtrain.runtime.files import user_path
 from prmtrain.training.arguments import RunArguments, checked_extras, mixed_precision, training_arguments
 
 _MEASURED = ("device", "kernel", "gradient_error", "tokens_per_second")  # None until their check has run
@@ -22,7 +22,7 @@ def examine(recipe: Recipe) -> dict[str, Any]:
     name = recipe.model.name_or_path or demo.NAME
     recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"name_or_path": name})})
     given, faults = checked_extras(recipe.train.model_extra or {}), dict[str, str]()
-    report: dict[str, Any] = dict.fromkeys(_MEASURED) | {"processes": ranks.launched()}
+    report: dict[str, Any] = dict.fromkeys(_MEASURED) | {"processes": launch.size()}
     report["model"] = "a local folder" if user_path(name).is_dir() else name
 
     def passes(check: str, job: Callable[[], dict[str, Any]]) -> bool:

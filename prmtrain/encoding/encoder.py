@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from prmtrain.config.spec import PRMSpec
-from prmtrain.encoding.pieces import Piece, PieceTokenizer
+from prmtrain.encoding.pieces import Piece, PieceTokenizer, tokenizer_digest
 from prmtrain.errors import InputError
 from prmtrain.types import EncodedTrace, Trace
 
@@ -34,9 +34,9 @@ _Segment = tuple[str | None, int, str]  # the problem if this is the first step,
 
 class Encoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, spec: PRMSpec) -> None:
-        self._pieces = PieceTokenizer(tokenizer)
+        self._tokenizer, self._pieces = tokenizer, PieceTokenizer(tokenizer)
         self._template = template = spec.template
-        self._num_classes = len(spec.classes)
+        self.num_classes = len(spec.classes)
         if tuple(self._pieces.marker_ids(template)) != spec.marker_ids:
             raise InputError("the tokenizer is not the one this PRM was trained with: its step marker has other ids.")
         self._bos = self._pieces.bos_ids() if template.add_bos else []
@@ -50,6 +50,10 @@ class Encoder:
         """
         for start in range(0, len(traces), TRACES_PER_BATCH):
             yield from self._encode_batch(traces[start : start + TRACES_PER_BATCH], labelled_only, first + start)
+
+    def identity(self) -> list[object]:
+        """Return everything that decides this encoder's output, as a key for the cache."""
+        return [self._template.model_dump(), self.num_classes, tokenizer_digest(self._tokenizer)]
 
     def _encode_batch(self, traces: Sequence[Trace], labelled_only: bool, first: int) -> Iterator[EncodedTrace]:
         """All steps are handled in arrays over the batch, of which each trace gets slices."""
@@ -70,7 +74,7 @@ class Encoder:
             ends, steps, firsts = ends[read], steps[read], np.searchsorted(read, firsts)
             mass = self._targets([label for label in labels if label is not None])
         else:
-            mass = np.zeros((len(links), self._num_classes), dtype=np.float32)
+            mass = np.zeros((len(links), self.num_classes), dtype=np.float32)
         markers, lengths = ends - np.int32(self._marker_offset), ends.tolist()
         for index, ((a, b), offset) in enumerate(zip(pairwise(firsts.tolist()), offsets.tolist(), strict=True), first):
             own = ids[offset : offset + (lengths[b - 1] if b > a else 0)]
@@ -119,8 +123,8 @@ class Encoder:
     def _targets(self, labels: Sequence[bool | float | str]) -> Floats:
         correct = np.array([np.nan if label == "neutral" else label for label in labels], dtype=np.float64)
         neutral = np.isnan(correct)
-        assert self._num_classes == 3 or not neutral.any(), "neutral labels are settled before encoding"
-        columns = [1 - correct, correct, neutral][: self._num_classes]
+        assert self.num_classes == 3 or not neutral.any(), "neutral labels are settled before encoding"
+        columns = [1 - correct, correct, neutral][: self.num_classes]
         return np.array(np.nan_to_num(columns).T, dtype=np.float32, order="C")
 
 

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import json
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from prmtrain import compat
 from prmtrain.config.spec import Template
+from prmtrain.errors import InputError
+from prmtrain.runtime.digests import digest_of_bytes
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
 
 _ANCHOR = "\n"
 
@@ -51,6 +58,14 @@ class PieceTokenizer:
         """The ids of a text in the middle of a sequence."""
         return self.encode([Piece(text)])[0]
 
+    def required_ids(self, text: str, name: str) -> list[int]:
+        """Return the ids of a marker or a label word, which messages call `name`. It must have some."""
+        if not (ids := self.encode_text(text)):
+            raise InputError(f"{name}, {text!r}, has no tokens in this tokenizer. Choose another.")
+        if self.has_unknown(ids):
+            logger.warning("The tokenizer does not know %s, %r, and reads it as its unknown token.", name, text)
+        return ids
+
     def marker_ids(self, template: Template) -> list[int]:
         return self.encode([Piece(template.marker, opens=template.tokenise_apart)])[0]
 
@@ -78,8 +93,17 @@ class PieceTokenizer:
             return []
         # The stock wrapper takes as long again as the tokenising. One call through it sets the backend up.
         tokenizer: Any = self._tokenizer
-        stock = tokenizer._encode_plus.__qualname__ == "TokenizersBackend._encode_plus"
+        stock = compat.encodes_as_its_backend(tokenizer)
         options = {"split_special_tokens": False, "return_attention_mask": False, "verbose": False}
         encoded = tokenizer(texts[:1] if stock else texts, add_special_tokens=False, **options)["input_ids"]
         rest = tokenizer.backend_tokenizer.encode_batch_fast(texts[1:], add_special_tokens=False) if stock else ()
         return [*encoded, *(each.ids for each in rest)]
+
+
+def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return a digest of everything that decides how the tokenizer splits a text."""
+    if tokenizer.is_fast:
+        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+    else:
+        rules = [type(tokenizer).__name__, tokenizer.get_vocab(), repr(tokenizer.init_kwargs)]
+    return digest_of_bytes([json.dumps([rules, tokenizer.special_tokens_map], sort_keys=True).encode()])

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from prmtrain.config.recipe import TemplateName
 from prmtrain.config.spec import Template
+from prmtrain.encoding.pieces import PieceTokenizer
 from prmtrain.errors import InputError, first_line
 
 if TYPE_CHECKING:
@@ -45,6 +46,13 @@ def named_template(name: TemplateName, tokenizer: PreTrainedTokenizerBase, *, co
     if name == "qwen":
         return _from_chat_template(tokenizer, lambda: _qwen(tokenizer))
     return dialogue(tokenizer, fover_opening(OUR_INSTRUCTION.format(correct=correct, wrong=wrong)), correct)
+
+
+def as_in_trl(tokenizer: PreTrainedTokenizerBase, separator: str) -> Template:
+    """Return the template of TRL's PRMTrainer. It starts with the BOS token, whether or not the tokenizer adds one."""
+    automatic = PieceTokenizer(tokenizer).bos_ids() == [tokenizer.bos_token_id]
+    prefix = ("" if automatic else tokenizer.bos_token or "") + "{problem}"
+    return Template(prefix=prefix, marker=separator, add_bos=automatic, tokenise_apart=True)
 
 
 def fover_opening(instruction: str) -> str:

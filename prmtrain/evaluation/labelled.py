@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from prmtrain.errors import InputError
 from prmtrain.evaluation.figures import Bootstrap, Figure, Figures
 from prmtrain.evaluation.samples import CLASS_FIELD, Floats, Ints, Samples
-from prmtrain.evaluation.steps import tempered
+from prmtrain.scoring.calibration import tempered
 from prmtrain.types import THRESHOLD
 
 BINS = 10

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field, NonNegativeInt, PositiveInt
 
+from prmtrain.config.section import Section
 from prmtrain.errors import InputError, suggest
 from prmtrain.evaluation import labelled, votes
 from prmtrain.evaluation.best_of_n import best_of_n_figures, group_pool, pool_size
@@ -20,15 +22,18 @@ PERFORMANCE_FORMAT_VERSION = 1
 _MOST_GROUPS = 200
 
 
-@dataclass(frozen=True)
-class Options:
-    threshold: float = THRESHOLD
+class Options(Section):
+    """The arguments of `evaluate` that decide what is measured."""
+
+    threshold: float = Field(default=THRESHOLD, ge=0, le=1)
     tune_on: str | None = None
     calibrate_on: str | None = None
-    by: Sequence[str] = ()
-    samples: int | None = None
-    resamples: int = 1000
-    seed: int = 0
+    by: tuple[str, ...] = ()
+    samples: PositiveInt | None = None
+    aggregate: Aggregate | None = None
+    perturb: NonNegativeInt = 50
+    resamples: NonNegativeInt = 1000
+    seed: NonNegativeInt = 0
 
 
 @dataclass

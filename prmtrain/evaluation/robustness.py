@@ -14,7 +14,7 @@ from prmtrain.types import AGGREGATES, THRESHOLD, ScoredTrace, Trace
 _FILLERS = ("Let me think about this carefully.", "I will go on from here.", "Let me keep the goal in mind.")
 _NUMBER = re.compile(r"(?<![\w.])\d{1,18}(?!\d)")
 
-Scorer = Callable[[list[Trace]], list[ScoredTrace]]  # it may leave out a trace that has become too long
+_Score = Callable[[list[Trace]], list[ScoredTrace | None]]  # None for a trace that has become too long
 
 
 def variants(trace: Trace, problems: Sequence[str], rng: random.Random) -> dict[str, Trace]:
@@ -36,12 +36,13 @@ def variants(trace: Trace, problems: Sequence[str], rng: random.Random) -> dict[
     return changed
 
 
-def perturbation_figures(traces: Sequence[Trace], score: Scorer, count: int, resamples: int, seed: int) -> Figures:
+def perturbation_figures(traces: Sequence[Trace], score: _Score, count: int, resamples: int, seed: int) -> Figures:
     rng = random.Random(seed)
     chosen = rng.sample(traces, min(count, len(traces)))
     problems = list(dict.fromkeys(trace.problem for trace in traces))
     families = [{"": trace, **variants(trace, problems, rng)} for trace in chosen]
-    scored = {id(each.trace): each.step_scores for each in score([t for family in families for t in family.values()])}
+    results = score([each for family in families for each in family.values()])
+    scored = {id(each.trace): each.step_scores for each in results if each is not None}
     figures: Figures = {}
     for kind in dict.fromkeys(kind for family in families for kind in family if kind):
         pairs = [(f[""], f[kind]) for f in families if id(f[""]) in scored and id(f.get(kind)) in scored]
@@ -54,8 +55,8 @@ def perturbation_figures(traces: Sequence[Trace], score: Scorer, count: int, res
             return np.average(table, axis=0, weights=weights[problem])
 
         names = [*(f"{how}_change" for how in AGGREGATES), "verdict_flipped"]
-        results = Bootstrap(int(problem.max()) + 1, resamples, seed).measure(means)
-        figures |= {(kind, name): figure for name, figure in zip(names, results, strict=True)}
+        estimates = Bootstrap(int(problem.max()) + 1, resamples, seed).measure(means)
+        figures |= {(kind, name): figure for name, figure in zip(names, estimates, strict=True)}
         figures[kind, "solutions"] = Figure(len(pairs))
     return figures
 

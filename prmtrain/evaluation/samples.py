@@ -7,7 +7,7 @@ import json
 import math
 import sys
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
@@ -16,10 +16,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from prmtrain.config.recipe import OnInvalid
-from prmtrain.errors import InputError, brief, reject
-from prmtrain.evaluation.answers import Grader, boxed, normal_form, unboxed
+from prmtrain.data.ledger import Ledger
+from prmtrain.errors import InputError, brief
 from prmtrain.types import Aggregate, Label, Trace
+from prmtrain.verify.answers import Grader, boxed, normal_form, unboxed
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -85,8 +85,8 @@ class Samples:
 class Collector:
     """Takes traces one at a time. Their scores are in `extra`, where a reader or a model's output puts them."""
 
-    def __init__(self, grader: Grader, counts: Counter[str], *, fields: Sequence[str], neutral: str) -> None:
-        self._grader, self._counts, self._neutral = grader, counts, neutral
+    def __init__(self, grader: Grader, ledger: Ledger, *, fields: Sequence[str], neutral: str) -> None:
+        self._grader, self._ledger, self._neutral = grader, ledger, neutral
         self._values: dict[Label, float] = {None: math.nan, "neutral": _NEUTRAL[neutral]}
         self._scores, self._labels, self._rows = array("d"), array("d"), array("d")
         # Each numbers the values that it is asked for, in order.
@@ -101,7 +101,7 @@ class Collector:
         scores = step_scores_of(extra, length, self._neutral)
         ready = [finite_number(extra[name], name) if name in extra else math.nan for name in READY_SCORES]
         ready.append(finite_number(extra.get("score"), "score") if scores is None else math.nan)
-        answer, correct = outcome_of(trace, self._grader, self._counts)
+        answer, correct = outcome_of(trace, self._grader, self._ledger)
         blank = answer is None and extra.get("is_correct") is not None  # as in PRM800K's own script
         self._first.setdefault((blank, scores is not None), trace.origin)
         self._scores.fromlist(scores or [math.nan] * length)
@@ -122,7 +122,7 @@ class Collector:
         )
         ready, groups = zip(names, rest, strict=False), zip(self._groups.items(), rest[len(names) :], strict=True)
         blank = (answerless > 0) & (answer >= 0).any()  # with no answers at all, none is missing
-        self._counts["answerless_samples_not_chosen"] += int(blank.sum())
+        self._ledger.count("answerless_samples_not_chosen", int(blank.sum()))
         return Samples(
             problem=problem.astype(np.int64),
             length=length.astype(np.int64),
@@ -137,7 +137,7 @@ class Collector:
         )
 
 
-def outcome_of(trace: Trace, grader: Grader, counts: Counter[str]) -> tuple[str | None, float]:
+def outcome_of(trace: Trace, grader: Grader, ledger: Ledger) -> tuple[str | None, float]:
     """The answer, and the outcome or NaN. A stated one stands; otherwise a solution with no answer is wrong."""
     extra, answer = trace.extra, trace.answer
     if answer is None and extra.get("given_answer") is not None:
@@ -152,19 +152,18 @@ def outcome_of(trace: Trace, grader: Grader, counts: Counter[str]) -> tuple[str 
     if gold is None or (answer is None and any(label is not None for label in trace.labels)):
         return answer, math.nan  # a labelled trace without an answer is a prefix, not a sample
     if answer is None and (answer := unboxed("\n".join(trace.steps))) is not None:
-        counts["answers_taken_from_unboxed_text"] += 1
+        ledger.count("answers_taken_from_unboxed_text")
     return answer, float(answer is not None and grader.is_right(answer, str(gold)))
 
 
-def collect(traces: Iterable[Trace], collector: Collector, counts: Counter[str], on_invalid: OnInvalid) -> Samples:
+def collect(traces: Iterable[Trace], collector: Collector, ledger: Ledger) -> Samples:
     kept = 0
     for trace in traces:
         try:
             collector.add(trace)
             kept += 1
         except InputError as error:
-            reject(f"{trace.origin}: {error}.", on_invalid, trace.to_dict())
-            counts["invalid_traces_skipped"] += 1
+            ledger.reject("invalid_traces_skipped", f"{trace.origin}: {error}.", trace.to_dict())
     if not kept:
         raise InputError("no trace is left to evaluate.")
     return collector.finish()

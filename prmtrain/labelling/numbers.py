@@ -10,7 +10,7 @@ import ast
 import operator
 import random
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -18,6 +18,7 @@ from itertools import islice, zip_longest
 from typing import Any
 
 from prmtrain.data.fields import with_problem
+from prmtrain.data.ledger import Ledger
 from prmtrain.data.rows import Row
 from prmtrain.data.steps import split_solution
 from prmtrain.errors import InputError, brief
@@ -62,19 +63,19 @@ class Solution:
     answer: str | None
 
 
-def read_solution(row: Row, separator: str | None, counts: Counter[str]) -> Item:
+def read_solution(row: Row, separator: str | None, ledger: Ledger) -> Item:
     """A row holds a problem and its worked `solution`, or `answer` as GSM8K calls it: a text, or a list of steps."""
-    fields = with_problem(row, counts).fields
+    fields = with_problem(row, ledger).fields
     worked = next((fields[key] for key in ("solution", "answer") if fields.get(key)), None)
     if isinstance(worked, list) and all(isinstance(step, str) for step in worked):
         worked = (separator := "\0").join(worked)
     if not isinstance(worked, str):
         raise InputError(f"there is no worked solution, as text in 'solution' or 'answer', among {brief(list(fields))}")
     final = _FINAL_ANSWER.search(worked)
-    lines = split_solution(worked[: final.start()] if final else worked, separator or "\n", counts)
+    lines = split_solution(worked[: final.start()] if final else worked, separator or "\n", ledger)
     if not lines:
         raise InputError("the solution has no steps")
-    solution = Solution(fields["problem"], tuple(_step(line, counts) for line in lines), final and final[1].strip())
+    solution = Solution(fields["problem"], tuple(_step(line, ledger) for line in lines), final and final[1].strip())
     return Item(row.default_id if fields.get("id") is None else fields["id"], solution, row.origin)
 
 
@@ -117,7 +118,7 @@ class Numbers(Labeller):
         return Result(traces)
 
 
-def _step(line: str, counts: Counter[str]) -> Step:
+def _step(line: str, ledger: Ledger) -> Step:
     """The line without its notes, and the place of the last result that checks out."""
     text = _NOTE.sub("", line)
     claims = [(note[1], len(_NOTE.sub("", line[: note.start()]))) for note in _NOTE.finditer(line)]
@@ -127,7 +128,7 @@ def _step(line: str, counts: Counter[str]) -> Step:
     for calculation, at in reversed(claims):
         if (result := _RESULT.match(text, at)) and _gives(calculation, result[0]):
             return Step(text, result.span(1))
-    counts["steps_whose_calculation_does_not_check_out" if claims else "steps_without_a_calculation"] += 1
+    ledger.count("steps_whose_calculation_does_not_check_out" if claims else "steps_without_a_calculation")
     return Step(text)
 
 

@@ -1,13 +1,13 @@
 """A labeller's rows, with their field names, steps and earlier labels read as every other command reads them."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from prmtrain.config.recipe import OnInvalid
 from prmtrain.data.fields import PROBLEMS, Names, fold, with_problem
 from prmtrain.data.labels import Scale
+from prmtrain.data.ledger import Ledger
+from prmtrain.data.read import each_row
 from prmtrain.data.rows import Row
 from prmtrain.data.sources import Listing
 from prmtrain.data.steps import split_solution
@@ -18,12 +18,10 @@ T = TypeVar("T")
 _WHOLE_PROBLEMS = ("theory", "hypothesis_formula")  # beside one of these, a `question` is only a note
 
 
-def parse_rows(
-    listing: Listing, parse: Callable[[Row], T], own: Collection[str], counts: Counter[str], on_invalid: OnInvalid
-) -> Iterator[T]:
+def parse_rows(listing: Listing, parse: Callable[[Row], T], own: Collection[str], ledger: Ledger) -> Iterator[T]:
     """`own` are the fields that `parse` reads. With `steps` among them, the rows are problems with solutions."""
     source, stepwise = listing.source, "steps" in own
-    names = Names(source, counts, (*own, *LISTS, *LISTS.values()) if stepwise else own)
+    names = Names(source, ledger, (*own, *LISTS, *LISTS.values()) if stepwise else own)
 
     def labels_key(row: Row) -> str | None:
         return next((LISTS[key] for key in LISTS if row.fields.get(key) is not None), None)
@@ -32,7 +30,7 @@ def parse_rows(
         row = names.standard(row)
         return (key, row.fields.get(key)) if (key := labels_key(row)) else None
 
-    scale = Scale(listing, counts, given_labels)
+    scale = Scale(listing, ledger, given_labels)
 
     def standard(row: Row) -> Row:
         row = names.standard(row)
@@ -44,16 +42,15 @@ def parse_rows(
             and present & {*PROBLEMS}
             and not present & {*_WHOLE_PROBLEMS}
         ):
-            row = with_problem(row, counts)
+            row = with_problem(row, ledger)
         fields = dict(row.fields)
         for key in (key for key in LISTS if isinstance(fields.get(key), str)):
-            fields[key] = split_solution(fields[key], source.step_separator, counts)
+            fields[key] = split_solution(fields[key], source.step_separator, ledger)
         if (labels := labels_key(row)) and isinstance(fields.get(labels), list):
             fields[labels] = scale.read(fields[labels])
         return replace(row, fields=fields)
 
-    counts.update(listing.counts)
     with scale.deciding():
-        for table in listing.tables:
-            yield from table.parse(lambda row: parse(standard(row)), counts, on_invalid)
+        for table in listing.open(ledger):
+            yield from each_row(table, lambda row: parse(standard(row)), ledger)
     scale.report()

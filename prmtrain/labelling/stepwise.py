@@ -12,10 +12,6 @@ _OWN = ("id", "problem", "answer", "gold_answer", "correct", "format_version", "
 _CONVERSATIONS = ("messages", "messages_for_prediction")  # the same text again, with the old labels in it
 
 
-def row_id(row: Row) -> Any:
-    return row.default_id if row.fields.get("id") is None else row.fields["id"]
-
-
 def other_fields(row: Row, *used: str) -> dict[str, Any]:
     known = {*LISTS, *LISTS.values(), *_OWN, *_CONVERSATIONS, *used}
     return {key: value for key, value in row.fields.items() if key not in known}

@@ -1,17 +1,14 @@
 """What a model's configuration says about the heads, layouts and lengths that it can take. No weights are read."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import inspect
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
-    MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
 )
@@ -20,9 +17,6 @@ from prmtrain.errors import InputError
 from prmtrain.model.attention import IMPLEMENTATION
 from prmtrain.types import Layout
 
-if TYPE_CHECKING:
-    from prmtrain.config.spec import Head
-
 logger = logging.getLogger(__name__)
 
 # Any other kind of layer mixes tokens in a way that our mask does not describe.
@@ -30,15 +24,10 @@ _MASKABLE_LAYERS = {"full_attention", "sliding_attention"}
 _MASKABLE_KERNELS = {None, "sdpa", "eager", IMPLEMENTATION}
 
 
-def available_heads(config: PreTrainedConfig) -> list[Head]:
-    """The heads for which a stock class exists, the default first."""
+def is_language_model(config: PreTrainedConfig) -> bool:
+    """Return whether the architecture can be loaded as a causal language model."""
     remote = getattr(config, "auto_map", None) or {}
-    heads: list[Head] = []
-    if type(config) in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING or "AutoModelForTokenClassification" in remote:
-        heads += ["classifier", "scalar"]
-    if is_causal(config) and (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote):
-        heads += ["label_token"]
-    return heads
+    return is_causal(config) and (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote)
 
 
 def is_causal(config: PreTrainedConfig) -> bool:

@@ -26,7 +26,6 @@ class Batch:
     marker_columns: Tensor  # [B, R] where each row is read, padded with 0
     marker_slots: Tensor  # [M] indices into the flattened marker_columns
     target_mass: Tensor  # [M, C]
-    target_variance: Tensor  # [M]
 
     def to(self, device: torch.device) -> Self:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -62,5 +61,4 @@ def make_batch(pack: Pack, layout: Layout) -> Batch:
         marker_columns=torch.from_numpy(columns),
         marker_slots=torch.from_numpy(rows * columns.shape[1] + places),
         target_mass=torch.from_numpy(pack.target_mass),
-        target_variance=torch.from_numpy(pack.target_variance),
     )

@@ -17,12 +17,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.trainer_utils import unwrap_peft_model
 
+from prmtrain import compat
 from prmtrain.errors import InputError, first_line
 from prmtrain.model.architecture import choose_layout, fall_back, head_shape
+from prmtrain.model.attention.kernels import Runs, Tiles, without_cudnn
 from prmtrain.model.batch import make_batch
 from prmtrain.model.forward import MarkerForward
-from prmtrain.model.heads import head_modules
-from prmtrain.model.kernels import Runs, Tiles, without_cudnn
+from prmtrain.model.heads.base import head_modules
 from prmtrain.packing.forest import build_pack
 from prmtrain.types import EncodedTrace, Kernel, Layout, Pack
 
@@ -34,7 +35,6 @@ _HALF_PRECISION = (1.5e-1, 5e-2)
 _FLASH_AGREEMENT = 3e-2
 
 _PASSED = "Start-up check passed: packed and row-by-row hidden states agree."
-_DAMAGED = "the model's outputs are not finite; its weights are damaged, or overflow in float16."
 # A trunk, two branches of it, a branch of a branch, and a second tree.
 _TEXTS = (
     "A baker has twelve trays with eight rolls on each.",
@@ -46,6 +46,10 @@ _TEXTS = (
 _LENGTHS = (8, 11, 11, 9, 9)  # in tokens
 
 _Rows = list[NDArray[np.int32]]
+
+
+class _Fatal(str):
+    """A fault that no other layout or kernel would avoid."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ def checked_forward(
 ) -> MarkerForward:
     """The fastest layout and kernel that the user allows and that pass the check, starting from `layout`."""
     if layout == "tree":
-        layout = choose_layout(model.config, requested, model.config._attn_implementation)
+        layout = choose_layout(model.config, requested, compat.attention_implementation(model.config))
     with torch.autocast(model.device.type, probe.autocast, enabled=probe.autocast is not None):
         forward, fault = _fastest(model, layout, kernel, model, model.device, probe)
         if fault is not None and layout == "tree":
@@ -144,7 +148,9 @@ def _kernels_before_dense(asked: Kernel | Literal["auto"], obstacle: str | None,
 def _kernel_obstacle(model: PreTrainedModel, layout: Layout) -> str | None:
     if layout != "tree":
         return "the layout is rows"
-    if model.config._attn_implementation == "eager":  # which is how models get soft-capping and attention sinks
+    if (
+        compat.attention_implementation(model.config) == "eager"
+    ):  # which is how models get soft-capping and attention sinks
         return "the model uses eager attention"
     return None
 
@@ -193,7 +199,7 @@ def layout_fault(
         fault = f"packed and row-by-row hidden states differ by {gaps[0]:.1e} of their size"
     elif not gaps[1] <= isolation:
         fault = f"changing one branch moved another's hidden states by {gaps[1]:.1e} of their size"
-    if (fault := probe.agree(fault)) == _DAMAGED:
+    if isinstance(fault := probe.agree(fault), _Fatal):
         raise InputError(fault)
     return fault
 
@@ -217,7 +223,7 @@ def _gaps(
         for row in rows:
             seen.clear()
             if not wrapped(input_ids=torch.from_numpy(row).long()[None].to(device)).logits.isfinite().all():
-                return _DAMAGED
+                return _Fatal("the model's outputs are not finite; its weights are damaged, or overflow in float16.")
             expected.append(seen[0][0, reads].float().cpu())
         try:
             packed, moved = (_packed(forward, wrapped, seen, each, reads, device) for each in (rows, changed))

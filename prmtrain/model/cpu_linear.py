@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from prmtrain import compat
+
 _FEWEST_WEIGHTS, _FEWEST_TOKENS = 2**16, 16  # below these, preparing the call costs more than it saves
 
 
@@ -52,5 +54,5 @@ class _Product(torch.autograd.Function):
 
 
 def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    product: Tensor = compat.onednn_linear(left, right)
     return product

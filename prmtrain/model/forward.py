@@ -9,11 +9,12 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.trainer_utils import unwrap_peft_model
 
+from prmtrain import compat
 from prmtrain.model.architecture import head_shape, layer_windows, windows_by_layer
 from prmtrain.model.attention import IMPLEMENTATION, PackAttention, attention_arguments
+from prmtrain.model.attention.kernels import without_cudnn
+from prmtrain.model.attention.mask import tree_masks
 from prmtrain.model.batch import Batch
-from prmtrain.model.kernels import without_cudnn
-from prmtrain.model.mask import tree_masks
 from prmtrain.types import Kernel, Layout
 
 
@@ -62,11 +63,7 @@ class MarkerForward:
 
 def compile_layers(model: nn.Module, backend: Any = "inductor", mode: str | None = None) -> None:
     """The layers share one compiled form, for packs of any length. Our attention stays outside it."""
-    settings: dict[str, Any] = {"mode": mode}
-    if backend == "inductor":  # this fusion would compile again for packs on the other side of 4,096 tokens
-        settings = {
-            "options": {**torch._inductor.list_mode_options(mode or "default"), "triton.mix_order_reduction": False}
-        }
+    settings: dict[str, Any] = {"options": compat.inductor_options(mode)} if backend == "inductor" else {"mode": mode}
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
             layer.forward = torch.compile(layer.forward, dynamic=True, backend=backend, **settings)

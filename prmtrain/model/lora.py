@@ -14,9 +14,8 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from prmtrain.config.recipe import LoraSection
-from prmtrain.config.spec import PRMSpec
 from prmtrain.errors import InputError, brief, first_line
-from prmtrain.model.heads import head_modules
+from prmtrain.model.heads.base import Head, head_modules
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -37,30 +36,22 @@ def four_bit_options(outline: PreTrainedModel, dtype: torch.dtype, device: torch
     return {"quantization_config": config, "device_map": {"": device}}
 
 
-def keep_trainable_layout(model: PreTrainedModel) -> None:
-    """On some CPUs bitsandbytes would repack the weights at the first evaluation, for a kernel with no gradient."""
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            cast(Any, module).support_avx512bf16_for_cpu = False
-
-
 def add_adapter(
-    model: PreTrainedModel, spec: PRMSpec, settings: LoraSection, *, base: str, revision: str | None, seed: int
+    model: PreTrainedModel, head: Head, settings: LoraSection, *, base: str, revision: str | None, seed: int
 ) -> PreTrainedModel:
     from peft import LoraConfig, get_peft_model
 
     assert settings.r is not None
-    head = [] if spec.head == "label_token" else list(head_modules(model))
     targets = list(settings.target_modules)
     names = [f".{name}" for name, _ in model.named_modules()]
     absent = {each for each in (*targets, *settings.modules_to_save) if not any(n.endswith(f".{each}") for n in names)}
     config = LoraConfig(
-        task_type="CAUSAL_LM" if spec.head == "label_token" else "TOKEN_CLS",
+        task_type=head.peft_task,
         r=settings.r,
         lora_alpha=cast(int, settings.alpha),
         lora_dropout=settings.dropout,
         target_modules="all-linear" if targets == ["all-linear"] else targets,
-        modules_to_save=[*head, *settings.modules_to_save] or None,
+        modules_to_save=[*head.trained_modules(model), *settings.modules_to_save] or None,
         use_rslora=settings.use_rslora,
     )
     torch.manual_seed(seed)

@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from prmtrain.config.recipe import ModelFormat
 from prmtrain.config.section import validate
@@ -19,11 +19,10 @@ from prmtrain.config.spec import SPEC_FILE, LabelTokens, PRMSpec, Template
 from prmtrain.encoding import templates
 from prmtrain.encoding.pieces import PieceTokenizer
 from prmtrain.errors import InputError, brief
-from prmtrain.model import demo
-from prmtrain.model.architecture import available_heads
-from prmtrain.model.heads import head_modules, keep_logits_exact
-from prmtrain.model.load import ModelSource
-from prmtrain.model.tensors import StoredTensors
+from prmtrain.model.architecture import is_language_model
+from prmtrain.model.heads.base import head_of, replace_head
+from prmtrain.model.load import open_model
+from prmtrain.model.source import ModelSource
 from prmtrain.types import CLASSES
 
 logger = logging.getLogger(__name__)
@@ -35,6 +34,7 @@ _NAMES: dict[ModelFormat, str] = {
     "babelscape": r"babelscape|prm800k(-pddl)?-r$",
 }
 _LANGUAGE_MODELS = ("math-shepherd", "rlhflow", "fover", "judge")
+_INSTRUCTED = ("fover", "judge")
 # The layers of a head, and the width of its output.
 _HEADS: dict[ModelFormat, tuple[list[str], int]] = {
     "qwen": (["score.0", "score.2"], 2),
@@ -44,115 +44,118 @@ _TRL_ADVICE = "If TRL's PRMTrainer trained it, and the second label means correc
 _EMBEDDING = re.compile(r"(.*?)(embed_tokens|wte|embeddings\.word_embeddings|word_embeddings)\.weight")
 
 
-class ScoringSource(ModelSource):
-    """A model of ours, or a published one. `format` is then the layout that it was found, or said, to have."""
+def checked_format(format: ModelFormat | None) -> ModelFormat | None:
+    if format not in (None, *get_args(ModelFormat)):
+        raise InputError(f"the model's format is {brief(format)}; choose from {', '.join(get_args(ModelFormat))}.")
+    return format
+
+
+def scoring_spec(source: ModelSource, format: ModelFormat | None, instruction: str | None) -> PRMSpec:
+    """Return how to read a model: as its own `prm.json` says, or as a published `format` does."""
+    name = source.name
+    if instruction is not None:
+        if format not in _INSTRUCTED:
+            raise InputError(f"{name} takes no instruction; only a FoVer model or a judge does.")
+        if not instruction.strip():
+            raise InputError("the instruction is empty.")
+        if found := re.search(r"\{(problem|step|n)\}", instruction):
+            raise InputError(f"the instruction holds {found[0]}, which a template would fill in.")
+    if format is None:
+        assert source.spec is not None
+        return source.spec
+    logger.info("Reading %s in the %s format.", name, format)
+    if format == "fover" and instruction is None:
+        raise InputError(
+            f"{name} is a FoVer model, and scores rightly only with the instruction that it was trained on. "
+            "Give that text with --instruction, or an input whose rows have FoVer's `messages`."
+        )
+    values = {"classes": CLASSES[:2], "loss": "cross_entropy", **_spec_fields(format, source.tokenizer, instruction)}
+    values["marker_ids"] = PieceTokenizer(source.tokenizer).marker_ids(values["template"])
+    if format == "qwen" and len(values["marker_ids"]) != 1:
+        raise InputError(f"{name} has Qwen's head, but its tokenizer has no <extra_0> token.")
+    if format in _LANGUAGE_MODELS and not is_language_model(source.config):
+        raise InputError(f"{name} is not a causal language model, which the {format} format needs.")
+    return validate(PRMSpec, values, name)
+
+
+def _spec_fields(format: ModelFormat, tokenizer: PreTrainedTokenizerBase, instruction: str | None) -> dict[str, Any]:
+    """Return the head, the template and the aggregate that a format's model card describes."""
+
+    def named(name: Any) -> Template:
+        return templates.named_template(name, tokenizer, correct="correct", wrong="incorrect")
+
+    if format == "qwen":
+        return {"head": "classifier", "template": named("qwen"), "aggregate": "product"}
+    if format == "babelscape":
+        return {"head": "scalar", "template": named("babelscape")}
+    if format == "trl":
+        return {"head": "classifier", "template": templates.as_in_trl(tokenizer, "\n")}
+    if format == "skywork":  # it spells the BOS token before its text
+        prefix = (tokenizer.bos_token or "") + "{problem}\n"
+        return {"head": "scalar", "template": Template(prefix=prefix, marker="\n", tokenise_apart=True)}
+    words = LabelTokens() if format in _INSTRUCTED else LabelTokens(wrong="-", correct="+")
+    ids = [tokenizer.encode(word, add_special_tokens=False)[0] for word in (words.wrong, words.correct)]
+    if format == "math-shepherd":
+        template = Template(prefix="{problem} ", step="Step {n}: {step}", marker=" ки", separator="\n")
+        ids = tokenizer.encode("+ -", add_special_tokens=False)[-2:][::-1]
+    elif format == "rlhflow":
+        template = templates.dialogue(tokenizer, "{problem} ", words.correct)
+    elif instruction is not None:
+        template = templates.dialogue(tokenizer, templates.fover_opening(instruction), words.correct)
+    else:
+        template = named("fover")
+    values = {"head": "label_token", "template": template, "label_tokens": words, "label_token_ids": ids}
+    return values | {"aggregate": "mean" if format == "rlhflow" else "min"}
+
+
+class SavedPRM:
+    """A trained PRM in a folder or on the Hub: one of ours, or a published one in the given or detected `format`."""
 
     def __init__(
         self, name: str, *, format: ModelFormat | None = None, instruction: str | None = None, **options: Any
     ) -> None:
-        super().__init__(name, **options)
-        if format not in (None, *get_args(ModelFormat)):
-            raise InputError(f"the model's format is {brief(format)}; choose from {', '.join(get_args(ModelFormat))}.")
-        self.instruction = instruction
-        self.format = format
-        if self.spec is None:
+        self.name, self.source = name, open_model(name, **options)
+        self.instruction, self.format = instruction, checked_format(format)
+        if self.source.spec is None:
             self.format = format or self._recognised()
         elif format is not None:
             raise InputError(f"{name} has a {SPEC_FILE}, which says how to read it. Give no format.")
 
     @property
     def takes_instruction(self) -> bool:
-        return self.format in ("fover", "judge")
+        return self.format in _INSTRUCTED
 
     @property
     def has_deep_head(self) -> bool:
-        return self.spec is None and self.format not in _LANGUAGE_MODELS and len(self._head_layers) > 1
+        return self.format not in (None, *_LANGUAGE_MODELS) and len(self._head_layers) > 1
 
     @cached_property
-    def scoring_spec(self) -> PRMSpec:
-        if self.instruction is not None:
-            if not self.takes_instruction:
-                raise InputError(f"{self.name} takes no instruction; only a FoVer model or a judge does.")
-            if not self.instruction.strip():
-                raise InputError("the instruction is empty.")
-            if found := re.search(r"\{(problem|step|n)\}", self.instruction):
-                raise InputError(f"the instruction holds {found[0]}, which a template would fill in.")
-        if self.spec is not None:
-            return self.spec
-        logger.info("Reading %s in the %s format.", self.name, self.format)
-        values = {"classes": CLASSES[:2], "loss": "cross_entropy", **self._reading()}
-        values["marker_ids"] = PieceTokenizer(self.tokenizer).marker_ids(values["template"])
-        if self.format == "qwen" and len(values["marker_ids"]) != 1:
-            raise InputError(f"{self.name} has Qwen's head, but its tokenizer has no <extra_0> token.")
-        if self.format in _LANGUAGE_MODELS and "label_token" not in available_heads(self.config):
-            raise InputError(f"{self.name} is not a causal language model, which the {self.format} format needs.")
-        return validate(PRMSpec, values, self.name)
+    def spec(self) -> PRMSpec:
+        return scoring_spec(self.source, self.format, self.instruction)
 
-    def scoring_model(self, **options: Any) -> PreTrainedModel:
-        spec = self.scoring_spec
-        if self.spec is not None or spec.head == "label_token":
-            return self.model(spec, **options)
-        head, prefix = self._head(1 if spec.head == "scalar" else 2), self._backbone_prefix
-        if spec.head not in available_heads(self.config):
-            raise InputError(f"transformers has no token classifier for {self.name} ({self.config.model_type}).")
+    def model(self, **options: Any) -> PreTrainedModel:
+        """Load the weights. `options` are those of `ModelSource.model`."""
+        head = head_of(self.spec)
+        if self.format in (None, *_LANGUAGE_MODELS):
+            return self.source.model(head, **options)
+        layers, prefix = self._head(len(head.output_names())), self._backbone_prefix
+        if not head.fits(self.source.config):
+            raise InputError(f"transformers has no token classifier for {self.name} ({self.source.config.model_type}).")
         renamed = None if prefix in ("model.", "") or self.format == "trl" else {f"^{re.escape(prefix)}": "model."}
         settings = {key: options[key] for key in ("dtype", "attn_implementation")} | {"key_mapping": renamed}
-        model = self._whole_model(spec, False, 0, settings, quiet=True)
-        (name,) = head_modules(model)
-        setattr(model, name, head.to(model.dtype).eval())
-        keep_logits_exact(model, spec)
+        model = self.source.whole_model(head, False, 0, settings, quiet=True)
+        replace_head(model, layers)
+        head.keep_outputs_exact(model)
         return model
 
-    def _reading(self) -> dict[str, Any]:
-        tokenizer, words = self.tokenizer, LabelTokens()
-        if self.format == "qwen":
-            return {"head": "classifier", "template": self._named("qwen"), "aggregate": "product"}
-        if self.format == "babelscape":
-            return {"head": "scalar", "template": self._named("babelscape")}
-        if self.format in ("skywork", "trl"):
-            skywork = self.format == "skywork"
-            # Skywork spells the BOS token before its text; TRL puts its id first, whether or not the tokenizer would.
-            automatic = not skywork and PieceTokenizer(tokenizer).bos_ids() == [tokenizer.bos_token_id]
-            prefix = ("" if automatic else tokenizer.bos_token or "") + "{problem}" + "\n" * skywork
-            template = Template(prefix=prefix, marker="\n", add_bos=skywork or automatic, tokenise_apart=True)
-            return {"head": "scalar" if skywork else "classifier", "template": template}
-        if self.format in ("math-shepherd", "rlhflow"):
-            words = LabelTokens(wrong="-", correct="+")
-        ids = [tokenizer.encode(word, add_special_tokens=False)[0] for word in (words.wrong, words.correct)]
-        if self.format == "math-shepherd":
-            template = Template(prefix="{problem} ", step="Step {n}: {step}", marker=" ки", separator="\n")
-            ids = tokenizer.encode("+ -", add_special_tokens=False)[-2:][::-1]
-        elif self.format == "rlhflow":
-            template = templates.dialogue(tokenizer, "{problem} ", words.correct)
-        elif self.instruction is not None:
-            template = templates.dialogue(tokenizer, templates.fover_opening(self.instruction), words.correct)
-        elif self.format == "judge":
-            template = self._named("fover")
-        else:
-            raise InputError(
-                f"{self.name} is a FoVer model, and scores rightly only with the instruction that it was trained on. "
-                "Give that text with --instruction, or an input whose rows have FoVer's `messages`."
-            )
-        aggregate = "mean" if self.format == "rlhflow" else "min"
-        return {
-            "head": "label_token",
-            "template": template,
-            "label_tokens": words,
-            "label_token_ids": ids,
-            "aggregate": aggregate,
-        }
-
-    def _named(self, name: Any) -> Template:
-        return templates.named_template(name, self.tokenizer, correct="correct", wrong="incorrect")
-
     def _recognised(self) -> ModelFormat:
-        config = self.config
-        name = self._folder.resolve().name if self._folder.is_dir() else self.name
+        config = self.source.config
+        name = self.source.folder.resolve().name if self.source.folder else self.name
         named = next((kind for kind, form in _NAMES.items() if re.search(form, name.lower())), None)
         architecture, remote = (config.architectures or [""])[0], getattr(config, "auto_map", None) or {}
         # A language model on the Hub is not downloaded just to be refused.
-        plain = not self._folder.is_dir() and not remote and not architecture.endswith(("Classification", "Model"))
-        layers = [] if plain or self.name == demo.NAME else self._head_layers
+        plain = not self.source.folder and not remote and not architecture.endswith(("Classification", "Model"))
+        layers = [] if plain or not self.source.is_stored else self._head_layers
         for kind, (expected, _) in _HEADS.items():
             if layers == expected:
                 return kind
@@ -177,13 +180,8 @@ class ScoringSource(ModelSource):
         return named
 
     @cached_property
-    def _tensors(self) -> StoredTensors:
-        with self._loading("weights"):
-            return StoredTensors(self._file, self._missing)
-
-    @cached_property
     def _backbone_prefix(self) -> str:
-        if not (found := next(filter(None, map(_EMBEDDING.fullmatch, self._tensors.files)), None)):
+        if not (found := next(filter(None, map(_EMBEDDING.fullmatch, self.source.tensors.files)), None)):
             raise InputError(f"{self.name} is not a trained PRM: it has no {SPEC_FILE}, and no embedding that we know.")
         return found[1]
 
@@ -193,23 +191,25 @@ class ScoringSource(ModelSource):
         inside = re.compile(
             rf"{re.escape(self._backbone_prefix)}(embed\w*|layers|h|norm|ln_f|w[tp]e|encoder|pooler|rotary_emb|final\w*)\."
         )
-        modules = {name.rpartition(".")[0] for name in self._tensors.files if not inside.match(name)}
+        modules = {name.rpartition(".")[0] for name in self.source.tensors.files if not inside.match(name)}
         modules = {name for name in modules if name.rpartition(".")[2] != "lm_head"}
         return sorted(modules, key=lambda name: [part.zfill(9) for part in re.split(r"(\d+)", name)])
 
     def _head(self, outputs: int) -> nn.Module:
-        layers, width = self._head_layers, self.config.get_text_config().hidden_size
+        layers, width = self._head_layers, self.source.config.get_text_config().hidden_size
         expected = _HEADS[self.format][0] if self.format in _HEADS else layers
-        with self._loading("head"):
+        with self.source.loading("head"):
             found = [[self._tensor(f"{layer}.{part}") for part in ("weight", "bias")] for layer in layers]
         shapes = [() if weight is None else tuple(weight.shape) for weight, _ in found]
         chained = all(len(shape) == 2 for shape in shapes) and all(a[0] == b[1] for a, b in pairwise(shapes))
         stray = [
-            n for n in self._tensors.files if n.rpartition(".")[0] in layers and not n.endswith((".weight", ".bias"))
+            n
+            for n in self.source.tensors.files
+            if n.rpartition(".")[0] in layers and not n.endswith((".weight", ".bias"))
         ]
         fits = layers and layers == expected and chained and (shapes[0][1], shapes[-1][0]) == (width, outputs)
         needs_bias = self.format in _HEADS or (
-            self.format == "trl" and getattr(self.config, "token_classification_bias", True)
+            self.format == "trl" and getattr(self.source.config, "token_classification_bias", True)
         )
         if not fits or stray or (needs_bias and any(bias is None for _, bias in found)):
             raise InputError(
@@ -225,7 +225,7 @@ class ScoringSource(ModelSource):
         return modules[0] if len(modules) == 1 else nn.Sequential(*modules)
 
     def _tensor(self, name: str) -> Any:
-        return self._tensors[name] if name in self._tensors.files else None
+        return self.source.tensors[name] if name in self.source.tensors.files else None
 
 
 def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:

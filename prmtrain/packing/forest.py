@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from prmtrain.types import CORRECT, WRONG, EncodedTrace, Pack
+from prmtrain.types import EncodedTrace, Pack
 
 if TYPE_CHECKING:
     from prmtrain.types import Ints
@@ -47,9 +47,7 @@ def build_pack(traces: Sequence[EncodedTrace], *, merge: bool = True) -> Pack:
         markers.append(path[trace.markers])
 
     marker_index, marker_of = np.unique(np.concatenate(markers), return_inverse=True)
-    mass = np.concatenate([trace.target_mass for trace in traces]).astype(np.float64)
-    wrong, correct = mass[:, WRONG], mass[:, CORRECT]
-    variance = np.divide(wrong * correct, wrong + correct, out=np.zeros(len(mass)), where=wrong + correct > 0)
+    mass = np.concatenate([trace.target_mass for trace in traces])
     owner = np.repeat([trace.trace for trace in traces], [len(trace.steps) for trace in traces])
     return Pack(
         input_ids=np.concatenate(tokens),
@@ -57,7 +55,7 @@ def build_pack(traces: Sequence[EncodedTrace], *, merge: bool = True) -> Pack:
         subtree_end=subtree_end,
         marker_index=marker_index,
         target_mass=np.stack([np.bincount(marker_of, column) for column in mass.T], axis=1).astype(np.float32),
-        target_variance=np.bincount(marker_of, variance).astype(np.float32),
+        owner_mass=mass,
         owners=np.stack([owner, np.concatenate([trace.steps for trace in traces]), marker_of], axis=1).astype(np.int32),
     )
 
@@ -74,7 +72,7 @@ def join_packs(packs: Sequence[Pack]) -> Pack:
         subtree_end=np.concatenate([pack.subtree_end + start for pack, start in zip(packs, tokens, strict=True)]),
         marker_index=np.concatenate([pack.marker_index + start for pack, start in zip(packs, tokens, strict=True)]),
         target_mass=np.concatenate([pack.target_mass for pack in packs]),
-        target_variance=np.concatenate([pack.target_variance for pack in packs]),
+        owner_mass=np.concatenate([pack.owner_mass for pack in packs]),
         owners=np.concatenate(
             [pack.owners + np.array([0, 0, start], np.int32) for pack, start in zip(packs, markers, strict=True)]
         ),
@@ -89,7 +87,7 @@ def filler_pack(like: Pack) -> Pack:
         subtree_end=np.ones(1, dtype=np.int32),
         marker_index=np.zeros(1, dtype=np.int32),
         target_mass=np.zeros_like(like.target_mass[:1]),
-        target_variance=np.zeros(1, dtype=np.float32),
+        owner_mass=like.owner_mass[:0],
         owners=like.owners[:0],
     )
 
@@ -107,6 +105,6 @@ def single_trace(pack: Pack, trace: int) -> Pack:
         subtree_end=np.searchsorted(kept, pack.subtree_end[kept]).astype(np.int32),
         marker_index=np.searchsorted(kept, at).astype(np.int32),
         target_mass=pack.target_mass[markers],
-        target_variance=pack.target_variance[markers],
+        owner_mass=pack.owner_mass[pack.owners[:, 0] == trace],
         owners=np.column_stack([owners[:, :2], places]).astype(np.int32),
     )

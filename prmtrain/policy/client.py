@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from prmtrain.endpoint import Endpoint, NoReply, Refusal, TooSlow
 from prmtrain.errors import InputError
 from prmtrain.policy.contract import PolicyError
+from prmtrain.runtime.http import Endpoint, NoReply, Refusal, TooSlow
 
 T = TypeVar("T")
 

@@ -15,17 +15,18 @@ from typing import Any
 import torch
 import transformers
 
-from prmtrain.config.load import read_yaml
+from prmtrain.config.load import RECIPE_FILE, read_yaml
 from prmtrain.encoding.pieces import PieceTokenizer
 from prmtrain.encoding.templates import chat_text
 from prmtrain.errors import InputError
-from prmtrain.files import RECIPE_FILE, user_path
-from prmtrain.model.architecture import available_heads
-from prmtrain.model.hardware import default_device, prefers_bf16
-from prmtrain.model.kernels import without_cudnn
-from prmtrain.model.load import ModelSource
+from prmtrain.model.architecture import is_language_model
+from prmtrain.model.attention.kernels import without_cudnn
+from prmtrain.model.load import open_model
+from prmtrain.model.source import ModelSource
 from prmtrain.policy.contract import Completion, PolicyError, Prompt
 from prmtrain.policy.settings import PolicySettings
+from prmtrain.runtime.files import user_path
+from prmtrain.runtime.hardware import default_device, prefers_bf16
 
 _CONTEXT_TOKENS = 4  # decoded before a completion, since some tokenizers drop the space at the start of a text
 
@@ -43,8 +44,8 @@ class _Row:
 class LocalPolicy:
     def __init__(self, settings: PolicySettings) -> None:
         self._settings = settings
-        source = ModelSource(str(settings.model))
-        if source.spec is not None or "label_token" not in available_heads(source.config):
+        source = open_model(str(settings.model))
+        if source.spec is not None or not is_language_model(source.config):
             raise InputError(f"{source.name} is not a plain causal language model, which a policy must be.")
         self._tokenizer = tokenizer = source.tokenizer
         self._vocabulary = len(tokenizer)  # some tokenizers build their whole table to count it

@@ -193,10 +193,10 @@ def _follows_a_break(prompt: Prompt) -> bool:
 
 def _chat_markup(model: str, address: str) -> str:
     """All that comes before the reply, from the model's own tokenizer, less the first token if the server adds it."""
-    from prmtrain.model.load import ModelSource
+    from prmtrain.model.load import open_model
 
     try:
-        tokenizer = ModelSource(model).tokenizer
+        tokenizer = open_model(model).tokenizer
         markup = chat_text(tokenizer, [("user", PLACE)], prompt=True)
     except ValueError:
         raise PolicyError(

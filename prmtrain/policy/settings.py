@@ -5,8 +5,9 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from prmtrain.errors import InputError, brief
-from prmtrain.files import user_path, weights_digest
 from prmtrain.policy.contract import Policy
+from prmtrain.runtime.digests import weights_digest
+from prmtrain.runtime.files import user_path
 
 PLACE = "{problem}"
 

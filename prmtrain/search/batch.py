@@ -17,7 +17,7 @@ _ASKS_PER_SEED = 2**32
 
 
 class Scorer(Protocol):
-    def score_traces(self, traces: Iterable[Trace], *, aggregate: Aggregate | None = None) -> list[ScoredTrace]:
+    def score(self, traces: Iterable[Trace], *, aggregate: Aggregate | None = None) -> list[ScoredTrace | None]:
         """Leaves out a trace that is too long."""
 
     def release(self, owner: int) -> int:
@@ -125,7 +125,7 @@ def _score(leaves: dict[Job, list[Node]], scorer: Scorer, aggregate: Aggregate |
         for node in nodes
         if (steps := node.steps()) or node.ends
     }
-    scored = {id(each.trace): each for each in scorer.score_traces(traces.values(), aggregate=aggregate)}
+    scored = {id(each.trace): each for each in scorer.score(traces.values(), aggregate=aggregate) if each}
     for node, trace in traces.items():
         node.scored = scored.get(id(trace))
         if node.scored is None:

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from prmtrain.data import programs as code
 from prmtrain.errors import InputError
-from prmtrain.evaluation.answers import Grader, boxed, normal_form
-from prmtrain.labelling.code import problems as code
-from prmtrain.labelling.code.execute import run_tests
-from prmtrain.labelling.rollouts.outcomes import final_answer, is_right, stated_answer
-from prmtrain.labelling.runner.contract import digest
+from prmtrain.runtime.digests import digest
 from prmtrain.search.steps import FENCE, Boundary
+from prmtrain.verify.answers import Grader, boxed, normal_form
+from prmtrain.verify.execute import run_tests
+from prmtrain.verify.outcomes import final_answer, is_right, stated_answer
 
 _PROSE = re.compile(r"[=%]|\b[A-Za-z]{3,}\b(?!\()")  # "3 + 4 = 7 apples" votes for its last number, "sqrt(2)" does not
 _MOST_WORDS = 3  # of an answer; "the answer is 3 times what she had" has more to come

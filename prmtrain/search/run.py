@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -10,11 +9,11 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from prmtrain.errors import InputError, reject
-from prmtrain.labelling.runner.contract import as_json, digest, item_seeds
-from prmtrain.labelling.runner.progress import Progress, progress_beside
-from prmtrain.labelling.runner.workers import Outcome
+from prmtrain.data.ledger import Ledger
+from prmtrain.errors import InputError
 from prmtrain.policy import PolicySettings
+from prmtrain.runtime.digests import as_json, digest, item_seeds
+from prmtrain.runtime.jobs import Outcome, Progress, progress_beside
 from prmtrain.search.batch import Job, Scorer, advance
 from prmtrain.search.methods import Method
 from prmtrain.search.problems import Judge, Problem
@@ -41,10 +40,9 @@ def searching(
     problems: Sequence[Problem],
     plan: Plan,
     load_scorer: Callable[[], Scorer | None],
-    counts: Counter[str],
+    ledger: Ledger,
     *,
     output: str | None,
-    on_invalid: str,
 ) -> Iterator[Iterator[list[dict[str, Any]]]]:
     """Gives each problem's results, one for each method, in input order. What is kept goes when the block succeeds."""
     settings = json.loads(as_json(plan))
@@ -54,12 +52,14 @@ def searching(
         progress_beside(output, run, len(problems) * len(plan.methods)) as (progress, path),
         closing(plan.judge.grader),
     ):
-        results = _in_order(problems, plan, _search(problems, plan, how, load_scorer, progress, on_invalid), progress)
+        results = _in_order(
+            problems, plan, _search(problems, plan, how, load_scorer, progress, ledger.on_invalid), progress
+        )
         if path is not None:  # no draft of an output lies about while the work goes on
             for _ in results:
                 pass
             results = _in_order(problems, plan, iter(()), progress)
-        yield _accepted(results, counts, on_invalid)
+        yield _accepted(results, ledger)
 
 
 def _search(
@@ -104,17 +104,15 @@ def _in_order(
     next(work, None)
 
 
-def _accepted(
-    results: Iterator[tuple[Problem, list[Outcome]]], counts: Counter[str], on_invalid: str
-) -> Iterator[list[dict[str, Any]]]:
+def _accepted(results: Iterator[tuple[Problem, list[Outcome]]], ledger: Ledger) -> Iterator[list[dict[str, Any]]]:
     for problem, outcomes in results:
         if refusal := next((outcome.reason for outcome in outcomes if outcome.status != "done"), None):
-            reject(_refusal(problem, refusal), on_invalid, {"id": problem.id, "problem": problem.text})
-            counts["problems_too_long_skipped"] += 1
+            row = {"id": problem.id, "problem": problem.text}
+            ledger.reject("problems_too_long_skipped", _refusal(problem, refusal), row)
             continue
         for outcome in outcomes:
-            counts.update(outcome.counts)
-        counts["problems"] += 1
+            ledger.counts.update(outcome.counts)
+        ledger.count("problems")
         yield [outcome.rows[0] for outcome in outcomes]
 
 

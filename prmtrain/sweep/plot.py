@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from prmtrain.files import write_bytes
+from prmtrain.runtime.files import write_bytes
 from prmtrain.sweep.definition import Sweep
 from prmtrain.sweep.study import Trial
 

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from prmtrain.config.load import as_overrides, bundled_folder, read_yaml
+from prmtrain.config.load import LOG_FILE, as_overrides, bundled_folder, read_yaml
 from prmtrain.errors import InputError
-from prmtrain.files import LOG_FILE, try_lock, user_path
+from prmtrain.runtime.files import user_path
+from prmtrain.runtime.locks import try_lock
 from prmtrain.sweep.study import Trial
 
 logger = logging.getLogger(__name__)

@@ -4,9 +4,9 @@ import csv
 import json
 from typing import Any
 
-from prmtrain.config.load import read_yaml, write_yaml
+from prmtrain.config.load import RECIPE_FILE, read_yaml, write_yaml
 from prmtrain.errors import InputError
-from prmtrain.files import RECIPE_FILE, open_output
+from prmtrain.runtime.files import open_output
 from prmtrain.sweep.definition import Sweep
 from prmtrain.sweep.plot import plot_sweep
 from prmtrain.sweep.study import Study, Trial

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from prmtrain.config.load import write_yaml
+from prmtrain.config.load import METRICS_FILE, write_yaml
 from prmtrain.errors import InputError
-from prmtrain.files import METRICS_FILE, locked
+from prmtrain.runtime.locks import locked
 from prmtrain.sweep import processes, search
 from prmtrain.sweep.definition import Sweep
 from prmtrain.sweep.processes import Launcher

@@ -10,9 +10,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from prmtrain.config.load import METRICS_FILE
 from prmtrain.config.section import flatten
 from prmtrain.errors import InputError
-from prmtrain.files import METRICS_FILE, write_json
+from prmtrain.runtime.files import write_json
 
 logger = logging.getLogger(__name__)
 

@@ -2,16 +2,19 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
 from prmtrain.config.recipe import Recipe
 from prmtrain.config.section import flatten
-from prmtrain.config.spec import PRMSpec
+from prmtrain.data.pipeline import Packed
+from prmtrain.errors import counted
+from prmtrain.objectives.base import Markers, Objective
+from prmtrain.packing.forest import join_packs
 from prmtrain.training.defaults import CHOSEN_KEYS
-from prmtrain.training.prepare import PackedCorpus
-from prmtrain.types import CORRECT, WRONG
+from prmtrain.types import Pack
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +32,7 @@ def describe_chosen(chosen: Mapping[str, Any]) -> str:
     return " ".join(f"{key}={value:g}" for key, value in chosen.items())
 
 
-def announce(given: Recipe, recipe: Recipe, train: PackedCorpus, planned_steps: int) -> None:
+def announce(given: Recipe, recipe: Recipe, train: Packed, planned_steps: int) -> None:
     if chosen := chosen_settings(given, recipe):
         logger.info("Chosen from the data and the model:\n  %s", describe_chosen(chosen))
     assert recipe.train.packs_per_step is not None
@@ -42,8 +45,8 @@ def announce(given: Recipe, recipe: Recipe, train: PackedCorpus, planned_steps: 
         )
     if 0 < planned_steps < _FEW_STEPS:
         logger.warning(
-            "This run takes only %d optimiser step%s, which is seldom enough to learn. %s",
-            *(planned_steps, "s" * (planned_steps > 1), _for_more_steps(given, recipe)),
+            "This run takes only %s, which is seldom enough to learn. %s",
+            *(counted(planned_steps, "optimiser step"), _for_more_steps(given, recipe)),
         )
 
 
@@ -56,23 +59,22 @@ def _for_more_steps(given: Recipe, recipe: Recipe) -> str:
     return f"Lower {smaller}, or raise {epochs}." if smaller else f"Add data, or raise {epochs}."
 
 
-def prior_loss(prior: Sequence[float], corpus: PackedCorpus, spec: PRMSpec) -> float:
-    """The loss on a corpus of a model that gives every step the same probabilities, `prior`."""
-    mass = corpus.class_masses
-    if spec.loss == "squared_error":
-        total = mass[CORRECT] * prior[WRONG] ** 2 + mass[WRONG] * prior[CORRECT] ** 2 - corpus.variance
-    else:
-        total = sum(own * math.log(1 / max(share, 1e-3)) for own, share in zip(mass, prior, strict=True))
-    return total / sum(mass)
+def prior_loss(prior: Sequence[float], packs: Iterable[Pack], objective: Objective) -> float:
+    """Return the loss of a model that gives every step the same class probabilities, `prior`."""
+    loss, weight, stream = 0.0, 0.0, iter(packs)
+    while some := list(islice(stream, 64)):
+        markers = Markers.constant(join_packs(some), prior)
+        loss, weight = loss + float(objective.loss(markers)), weight + objective.weight(markers)
+    return loss / (weight or 1)
 
 
 def judge(
-    metrics: Mapping[str, Any], history: Sequence[Mapping[str, Any]], train_prior_loss: float, recipe: Recipe
+    metrics: Mapping[str, Any], history: Sequence[Mapping[str, Any]], train_prior_loss: float, learning_rate: float
 ) -> None:
     """Warn if the run ends no better than the prior: on held-out data, or else over the last fifth of its steps."""
     if not (late := [line["loss"] for line in history if "loss" in line and line["step"] > 0.8 * metrics["steps"]]):
         return
-    fits, rate = fmean(late) < _REAL_GAIN * train_prior_loss, f"train.learning_rate than {recipe.train.learning_rate:g}"
+    fits, rate = fmean(late) < _REAL_GAIN * train_prior_loss, f"train.learning_rate than {learning_rate:g}"
     name, loss, prior = "training", fmean(late), train_prior_loss
     if metrics.get("eval_loss") is not None:
         name, loss, prior = "held-out", metrics["eval_loss"], metrics["prior_loss"]

@@ -14,14 +14,15 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from transformers import TrainingArguments
 from transformers.integrations.integration_utils import get_reporting_integration_callbacks
 
-from prmtrain import ranks
+from prmtrain import compat
 from prmtrain.config.recipe import BaseTrainSection, Recipe
 from prmtrain.config.section import Section, check_unchanged, dotted_keys, unknown_key
 from prmtrain.errors import InputError, brief, first_line
-from prmtrain.files import user_path
-from prmtrain.model.hardware import prefers_bf16
-from prmtrain.training import backend
-from prmtrain.training.loader import passes_per_step
+from prmtrain.runtime import launch, ranks
+from prmtrain.runtime.files import user_path
+from prmtrain.runtime.hardware import prefers_bf16
+from prmtrain.training import distributed
+from prmtrain.training.steps import passes_per_step
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +77,7 @@ def training_arguments(
     **fixed: Any,
 ) -> ArgumentsT:
     """`metrics` names what evaluation will measure, if there is any. This also joins the ranks."""
+    compat.check(compat.FOR_TRAINING)
     given = checked_extras(train.model_extra or {}, schema)
     device = ranks.own_device(use_cpu=given.get("use_cpu", False))
     half = mixed_precision(given, device)
@@ -93,7 +95,7 @@ def training_arguments(
         "items_per_pass": per_pass,
         "per_device_train_batch_size": 1,  # our loader makes the batches
         "per_device_eval_batch_size": 1,
-        "gradient_accumulation_steps": passes_per_step(per_step, per_pass, ranks.launched()),
+        "gradient_accumulation_steps": passes_per_step(per_step, per_pass, launch.size()),
         **train.model_dump(include=set(BaseTrainSection.model_fields) - {"resume"}, exclude_none=True),
         "output_dir": str(user_path(train.output_dir)),
         **_evaluation(train, given, tuple(metrics)),
@@ -106,16 +108,16 @@ def training_arguments(
     values |= {"kept_checkpoints": values.pop("save_total_limit", None), "enable_jit_checkpoint": False}
     # The best step is always saved, so Trainer's rule that saves and evaluations coincide does not apply.
     load_best = values.pop("load_best_model_at_end")
-    if backend.launched_with("deepspeed") or given.get("deepspeed"):
-        backend.start_deepspeed(device)
+    if distributed.launched_with("deepspeed") or given.get("deepspeed"):
+        distributed.start_deepspeed(device)
     try:
         arguments = kind(**values)
         get_reporting_integration_callbacks(arguments.report_to)
     except (ValueError, TypeError, ImportError) as error:
         raise InputError(f"train: {first_line(error)}") from error
     arguments.load_best_model_at_end = load_best
-    backend.adjust(arguments)
-    arguments._n_gpu = min(arguments.n_gpu, 1)  # DataParallel would cut a pack's tensors apart
+    distributed.adjust(arguments)
+    compat.use_one_gpu(arguments)
     return arguments
 
 

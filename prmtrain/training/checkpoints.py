@@ -1,6 +1,8 @@
-"""Checkpoint folders. A seal, written last, lists a checkpoint's files; without it or them, it is passed over.
+"""Checkpoint folders, and what must stay the same for a run to resume from one.
 
-At every moment the newest whole checkpoint stays whole: an old one goes only after a newer one is sealed on disk.
+A checkpoint's manifest is written last and lists its files. Without the manifest, or one of those files, the checkpoint
+is incomplete and is passed over. An old checkpoint is removed only once a newer one is complete on disk, so a kill at
+any moment leaves one to resume from.
 """
 
 import json
@@ -11,16 +13,31 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from transformers import TrainingArguments
+
+from prmtrain.encoding.pieces import tokenizer_digest
 from prmtrain.errors import InputError
-from prmtrain.files import write_json
+from prmtrain.model.source import ModelSource
+from prmtrain.runtime.digests import digest
+from prmtrain.runtime.files import write_json
+from prmtrain.training import distributed
 
 logger = logging.getLogger(__name__)
 
-SEAL_FILE = "checkpoint.json"
-SEAL_FORMAT_VERSION = 2  # version 1 holds a fingerprint only
+MANIFEST_FILE = "checkpoint.json"
+FORMAT_VERSION = 2  # version 1 holds a fingerprint only
 FILLED = "filled_packs"
+# The names in a fingerprint are stored in checkpoints, so they must not change.
+PACKS = "the packs (data, tokenizer, template or packing)"
+ROWS = "the rows (data, tokenizer or template)"
+HELD_OUT = "the evaluation data, which chooses the best model,"
+# These set the order of the data, or are restored from a checkpoint whatever the recipe says.
+_FIXED_ARGUMENTS = (
+    *("seed", "data_seed", "optim", "learning_rate", "lr_scheduler_type", "weight_decay"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon", "metric_for_best_model", "greater_is_better"),
+)
 _TRASH = ".removing"
 
 
@@ -28,36 +45,77 @@ _TRASH = ".removing"
 class Checkpoint:
     step: int
     folder: Path
-    seal: dict[str, Any]
+    manifest: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What a resumed run must share with the run that was stopped."""
+
+    fixed: dict[str, Any]
+    causes: dict[str, Any]  # what the packs or rows were made from; these may change as long as the result does not
+
+    @classmethod
+    def of(
+        cls, arguments: TrainingArguments, source: ModelSource, fixed: Mapping[str, Any], causes: Mapping[str, Any]
+    ) -> Self:
+        """Add what every kind of run depends on."""
+        tokenizer = source.tokenizer
+        common = {
+            "the base model": source.identity,
+            "the tokenizer": digest(sorted(tokenizer.get_vocab().items())),
+            "the number of processes": arguments.world_size,
+            "the sharding": distributed.strategy(arguments),
+            **{f"train.{key}": getattr(arguments, key) for key in _FIXED_ARGUMENTS},
+        }
+        return cls({**fixed, **common}, {**causes, "the tokenizer": tokenizer_digest(tokenizer)})
+
+    def stored(self) -> dict[str, Any]:
+        """Return it as a manifest holds it."""
+        values: dict[str, Any] = json.loads(json.dumps({"fingerprint": self.fixed, "causes": self.causes}))
+        return values
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        """Refuse to resume from a checkpoint with another fingerprint, and name the setting that changed."""
+        changed, causes = (_changed(checkpoint.manifest.get(part, {}), now) for part, now in self.stored().items())
+        if "causes" in checkpoint.manifest and {PACKS, ROWS} & set(changed):
+            causes = causes or ["the training data"]  # since no setting explains it
+            changed = [name for name in dict.fromkeys([*causes, *changed]) if name not in (PACKS, ROWS)]
+        if changed:
+            raise InputError(
+                f"cannot resume from {checkpoint.folder}: {' and '.join(changed)} changed. "
+                "Undo that, or set train.output_dir to a new folder."
+            )
 
 
 def path_of(run: Path, step: int) -> Path:
     return run / f"checkpoint-{step}"
 
 
-def sealed_steps(run: Path) -> list[int]:
-    return [step for step in _steps(run) if (path_of(run, step) / SEAL_FILE).exists()]
+def complete_steps(run: Path) -> list[int]:
+    return [step for step in _steps(run) if (path_of(run, step) / MANIFEST_FILE).exists()]
 
 
-def seal(folder: Path, contents: Mapping[str, Any]) -> None:
+def write_manifest(folder: Path, contents: Mapping[str, Any]) -> None:
+    """Mark a checkpoint as complete, and store `contents` with it."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
-    for file in files:  # a power cut must not leave a seal over files that never reached the disk
+    for file in files:  # a power cut must not leave a manifest of files that never reached the disk
         with file.open("rb+") as stream:
             os.fsync(stream.fileno())
     sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
-    write_json(folder / SEAL_FILE, {"format_version": SEAL_FORMAT_VERSION, **contents, "files": sizes})
+    write_json(folder / MANIFEST_FILE, {"format_version": FORMAT_VERSION, **contents, "files": sizes})
 
 
-def newest_whole(run: Path) -> Checkpoint | None:
-    for step in reversed(sealed_steps(run)):
+def newest_complete(run: Path) -> Checkpoint | None:
+    for step in reversed(complete_steps(run)):
         folder = path_of(run, step)
         try:
-            contents = json.loads((folder / SEAL_FILE).read_bytes())
+            contents = json.loads((folder / MANIFEST_FILE).read_bytes())
             version, _ = int(contents["format_version"]), contents["fingerprint"]
         except (ValueError, KeyError, TypeError):
-            logger.warning("Passing over %s: its %s is damaged.", folder, SEAL_FILE)
+            logger.warning("Passing over %s: its %s is damaged.", folder, MANIFEST_FILE)
             continue
-        if version > SEAL_FORMAT_VERSION:
+        if version > FORMAT_VERSION:
             raise InputError(f"{folder} was written by a newer prmtrain. Upgrade prmtrain.")
         damaged = [name for name, size in contents.get("files", {}).items() if _size(folder / name) != size]
         if not damaged:
@@ -68,9 +126,9 @@ def newest_whole(run: Path) -> Checkpoint | None:
 
 def fills_packs(run: Path) -> bool:
     """A run that began under format version 1 keeps its packs, which were not filled, however often it resumes."""
-    for step in sealed_steps(run):
-        with suppress(OSError, ValueError, AttributeError):  # `newest_whole` reports damage
-            return bool(json.loads((path_of(run, step) / SEAL_FILE).read_bytes()).get(FILLED))
+    for step in complete_steps(run):
+        with suppress(OSError, ValueError, AttributeError):  # `newest_complete` reports damage
+            return bool(json.loads((path_of(run, step) / MANIFEST_FILE).read_bytes()).get(FILLED))
     return True
 
 
@@ -85,8 +143,8 @@ def remove(folder: Path) -> None:
 def remove_cut_off(run: Path) -> None:
     shutil.rmtree(run / _TRASH, ignore_errors=True)
     for folder in (path_of(run, step) for step in _steps(run)):
-        # With save_only_model there is no seal, and Trainer's state is the last file.
-        if not (folder / SEAL_FILE).exists() and not (folder / "trainer_state.json").exists():
+        # With save_only_model there is no manifest, and Trainer's state is the last file.
+        if not (folder / MANIFEST_FILE).exists() and not (folder / "trainer_state.json").exists():
             remove(folder)
 
 
@@ -97,6 +155,11 @@ def remove_old(run: Path, limit: int | None, *, newest: int, best: int | None) -
     steps = [step for step in _steps(run) if step <= newest]
     for step in [step for step in steps if step not in (newest, best)][: max(len(steps) - limit, 0)]:
         remove(path_of(run, step))
+
+
+def _changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Return the names whose values differ. An earlier release may have stored fewer names."""
+    return [name for name, value in new.items() if name in old and old[name] != value]
 
 
 def _steps(run: Path) -> list[int]:

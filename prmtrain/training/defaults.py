@@ -4,20 +4,15 @@ They follow from the training data and the model, and never from the number of r
 """
 
 import math
-from array import array
-from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 from transformers import PreTrainedConfig
 
-from prmtrain.config.recipe import DEFAULT_MAX_TOKENS, PackingSection, Recipe
+from prmtrain.config.recipe import Recipe, TrainSection
 from prmtrain.config.section import flatten
+from prmtrain.data.pipeline import Packed
 from prmtrain.errors import InputError
-from prmtrain.model.load import ModelSource
-from prmtrain.packing.plan import packed_tokens
-from prmtrain.training.prepare import PackedCorpus
-from prmtrain.types import EncodedTrace, Layout
+from prmtrain.model.source import ModelSource
+from prmtrain.packing.sizes import usual_labels_per_step
 
 CHOSEN_KEYS = (
     "packing.max_tokens",
@@ -28,49 +23,14 @@ CHOSEN_KEYS = (
     "train.warmup_steps",
 )
 
-_STEPS_PER_EPOCH = 1000
-_FEWEST_LABELS, _MOST_LABELS = 16, 1024  # in a step
-_PACK_SIZES = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, DEFAULT_MAX_TOKENS)
-_BRANCHES_PER_STEP = 2
-_SAMPLED_PROBLEMS = 500
 _ENOUGH_STEPS, _MOST_EPOCHS = 500, 3
 _RATE, _AT_WIDTH = 1e-4, 576
 
 
-def batch_request(recipe: Recipe) -> list[Any]:
-    """All of a recipe that `choose_packing` reads."""
-    packing, train = recipe.packing, recipe.train
-    return [packing.max_tokens, packing.branch_tokens, train.packs_per_step is None, train.labels_per_step]
-
-
-def choose_packing(
-    recipe: Recipe, rows: Sequence[EncodedTrace], problems: "array[int]", labels: int, layout: Layout
-) -> PackingSection:
-    """Packs no larger than a step, and branches small enough that a step holds more than one problem."""
-    packing, train = recipe.packing, recipe.train
-    if train.packs_per_step is not None or not rows:  # a batch that is stated in packs is one of the usual packs
-        return packing.model_copy(update={"max_tokens": packing.max_tokens or DEFAULT_MAX_TOKENS})
-    stride = math.ceil((max(problems) + 1) / _SAMPLED_PROBLEMS)
-    places = [place for place, problem in enumerate(problems) if problem % stride == 0]
-    sample, owners = [rows[place] for place in places], [problems[place] for place in places]
-    share = _labels_per_step(recipe, labels) / sum(len(row.steps) for row in sample)
-
-    # In a pack of less than two paths, siblings would each repeat their path. A stated batch comes before that.
-    long_path = 0 if train.labels_per_step else np.quantile([len(row.input_ids) for row in sample], 0.9)
-    sizes = [size for size in _PACK_SIZES if size >= min(2 * long_path, DEFAULT_MAX_TOKENS)]
-    sizes = [packing.max_tokens] if packing.max_tokens else sizes
-    steps = [share * tokens for tokens in packed_tokens(sample, owners, layout, sizes)]  # in tokens, for each size
-    size, step = min(zip(sizes, steps, strict=True), key=lambda pair: abs(math.log(pair[0] / pair[1])))
-    branch = max(step, size) / _BRANCHES_PER_STEP
-    usual_tree = step / share / len(set(owners))  # cutting smaller ones would only part right steps from their siblings
-    chosen = round(branch) if layout == "tree" and branch < min(size, usual_tree) else None
-    return packing.model_copy(update={"max_tokens": size, "branch_tokens": packing.branch_tokens or chosen})
-
-
-def complete(recipe: Recipe, data: PackedCorpus, source: ModelSource) -> Recipe:
+def complete(recipe: Recipe, data: Packed, source: ModelSource) -> Recipe:
     """The recipe with all of `CHOSEN_KEYS` filled in."""
     train, packs, adapts = recipe.train, len(data.sizes), recipe.lora.r is not None or source.adapter is not None
-    per_step = _packs_per_step(recipe, data.summary["labelled_steps"], packs)
+    per_step = _packs_per_step(train, data.summary["labelled_steps"], packs)
     rate = learning_rate(source.config, adapts=adapts)
     per_epoch = math.ceil(packs / per_step)
     epochs = train.num_train_epochs
@@ -107,12 +67,8 @@ def learning_rate(config: PreTrainedConfig, *, adapts: bool) -> float:
     return float(f"{rate:.1e}")
 
 
-def _labels_per_step(recipe: Recipe, labels: int) -> float:
-    return recipe.train.labels_per_step or min(max(labels / _STEPS_PER_EPOCH, _FEWEST_LABELS), _MOST_LABELS)
-
-
-def _packs_per_step(recipe: Recipe, labels: int, packs: int) -> int:
-    train, exact = recipe.train, max(min(_labels_per_step(recipe, labels) / labels, 1) * packs, 1)
+def _packs_per_step(train: TrainSection, labels: int, packs: int) -> int:
+    exact = max(min((train.labels_per_step or usual_labels_per_step(labels)) / labels, 1) * packs, 1)
     if train.labels_per_step is None:  # a power of two divides among the usual numbers of GPUs
         return train.packs_per_step or int(2 ** round(math.log2(exact)))
     if train.packs_per_step not in (None, round(exact)):

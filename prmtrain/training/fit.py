@@ -7,7 +7,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any, TypeVar
 
@@ -15,29 +14,25 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 import prmtrain
-from prmtrain import ranks
-from prmtrain.config.section import Section, flatten
-from prmtrain.errors import InputError, first_line
-from prmtrain.files import METRICS_FILE, locked, write_json
-from prmtrain.model.hardware import device_name
-from prmtrain.model.kernels import without_cudnn
-from prmtrain.training import backend, hub, run_folder, tracking
-from prmtrain.training.checkpoints import Checkpoint
-from prmtrain.training.fingerprint import Fingerprint
+from prmtrain import compat
+from prmtrain.config.load import METRICS_FILE
+from prmtrain.config.recipe import Recipe, SFTRecipe
+from prmtrain.config.section import flatten
+from prmtrain.data.rejects import Rejects
+from prmtrain.errors import InputError, counted, first_line
+from prmtrain.model.attention.kernels import without_cudnn
+from prmtrain.runtime import ranks
+from prmtrain.runtime.files import write_json
+from prmtrain.runtime.hardware import device_name
+from prmtrain.runtime.locks import locked
+from prmtrain.training import distributed, hub, run_folder, tracking
+from prmtrain.training.checkpoints import Checkpoint, Fingerprint
 from prmtrain.training.progress import reporting_progress
 from prmtrain.training.resumable import ResumableTrainer, Stopped
 
 logger = logging.getLogger(__name__)
 
 TrainerT = TypeVar("TrainerT", bound=ResumableTrainer)
-
-
-@dataclass(frozen=True)
-class Hooks:
-    """Both are called on every rank."""
-
-    on_begin: Callable[[], None] = lambda: None  # the model is wrapped, and no step is taken yet
-    on_end: Callable[[], None] = lambda: None  # the final model is evaluated, and the trackers are still open
 
 
 def build(make: Callable[[], TrainerT]) -> TrainerT:
@@ -48,37 +43,41 @@ def build(make: Callable[[], TrainerT]) -> TrainerT:
 
 
 def fit(
-    trainer: ResumableTrainer, recipe: Section, fingerprint: Fingerprint, data: dict[str, Any], hooks: Hooks
-) -> dict[str, Any] | None:
-    """The metrics, which include `data`; None if the run was stopped first."""
+    trainer: ResumableTrainer, recipe: Recipe | SFTRecipe, fingerprint: Fingerprint, rejects: Rejects
+) -> dict[str, Any]:
+    """Lock the run's folder, train from its newest checkpoint, save the model, and return `metrics.json`'s content."""
     args, folder = trainer.args, trainer.folder
     args.recipe = flatten(recipe.model_dump(mode="json"))
     with ExitStack() as stack:
 
         def begin() -> run_folder.Start:
             stack.enter_context(locked(folder, f"another run is writing to {folder}."))
-            run_folder.check_free(folder, resume=args.recipe["train.resume"])
-            return run_folder.begin(folder, recipe, fingerprint, trainer.planned_steps)
+            run_folder.check_free(folder, resume=recipe.train.resume)
+            return run_folder.begin(folder, recipe, fingerprint, trainer.planned_steps, rejects)
 
         start = ranks.on_main(begin)
         if (metrics := start.finished) is None:
-            earlier = start.checkpoint.seal.get("wandb_run") if start.checkpoint else None
-            trainer.seal |= fingerprint.stored() | {"wandb_run": stack.enter_context(tracking.wandb_run(args, earlier))}
+            earlier = start.checkpoint.manifest.get("wandb_run") if start.checkpoint else None
+            wandb_run = stack.enter_context(tracking.wandb_run(args, earlier))
+            trainer.manifest |= fingerprint.stored() | {"wandb_run": wandb_run}
             stack.enter_context(_stopping_on_sigterm(trainer))
-            if (outcome := _train(trainer, start.checkpoint, hooks)) is None:
-                return None
+            outcome = _train(
+                trainer, start.checkpoint, show_bar=not (recipe.train.model_extra or {}).get("disable_tqdm")
+            )
             trainer.save_model()
-            metrics = {"format_version": run_folder.METRICS_FORMAT_VERSION, **data, **outcome, **_environment(trainer)}
+            metrics = {"format_version": run_folder.METRICS_FORMAT_VERSION, **trainer.summary, **outcome}
+            metrics |= _environment(trainer)
             tracking.summarise(metrics, args)
             if args.should_save:
                 write_json(folder / METRICS_FILE, metrics)
             tracking.upload_model(folder, hub.model_files(folder), args)
+    metrics = ranks.on_main(lambda: metrics or {})  # the first rank's, once it has written everything
     if args.push_to_hub and ranks.index() == 0:
         hub.push(folder, str(trainer.hub_model_id), args.hub_revision, args.recipe, metrics)
     return metrics
 
 
-def _train(trainer: ResumableTrainer, checkpoint: Checkpoint | None, hooks: Hooks) -> dict[str, Any] | None:
+def _train(trainer: ResumableTrainer, checkpoint: Checkpoint | None, *, show_bar: bool) -> dict[str, Any]:
     args = trainer.args
     trainer.begin(checkpoint)
     if checkpoint is not None:
@@ -90,20 +89,20 @@ def _train(trainer: ResumableTrainer, checkpoint: Checkpoint | None, hooks: Hook
         if 0 < (share := getattr(args, name) or 0) < 1:
             setattr(args, name, max(math.ceil(share * trainer.planned_steps), 1))
     trainer.add_callback(tracking.WriteLog)
-    ends = _Ends(trainer, hooks)
-    trainer.callback_handler.callbacks[:0] = [ends, tracking.HoldBackModel(trainer)]
+    ends = _Ends(trainer)
+    compat.callbacks_of(trainer)[:0] = [ends, tracking.HoldBackModel(trainer)]
     place = device_name(args.device)
-    place += f", with {args.world_size} processes ({backend.strategy(args)})," if args.world_size > 1 else ""
-    logger.info("Training for %d steps on %s in %s.", trainer.planned_steps, place, _precision(trainer))
+    place += f", with {args.world_size} processes ({distributed.strategy(args)})," if args.world_size > 1 else ""
+    logger.info("Training for %s on %s in %s.", counted(trainer.planned_steps, "step"), place, _precision(trainer))
     try:
-        with without_cudnn(), reporting_progress(trainer, show_bar=not args.recipe.get("train.disable_tqdm")):
+        with without_cudnn(), reporting_progress(trainer, show_bar=show_bar):
             trainer.train(resume_from_checkpoint=str(checkpoint.folder) if checkpoint else None)
     except Stopped:
-        trainer.callback_handler.callbacks.remove(ends)
-        trainer.callback_handler.on_train_end(args, trainer.state, trainer.control)
+        trainer.remove_callback(ends)
+        compat.end_training(trainer)
         step = trainer.state.global_step
         logger.warning("Stopped after step %d%s. train.resume=true continues.", step, ", and saved" if step else "")
-        return None
+        raise
     except (ImportError, TypeError, ValueError) as error:
         if trainer.has_started or isinstance(error, InputError):
             raise
@@ -123,14 +122,13 @@ def _train(trainer: ResumableTrainer, checkpoint: Checkpoint | None, hooks: Hook
 class _Ends(TrainerCallback):
     """First among the callbacks, so that the final evaluation comes before the trackers close."""
 
-    def __init__(self, trainer: ResumableTrainer, hooks: Hooks) -> None:
-        self._trainer, self._hooks = trainer, hooks
+    def __init__(self, trainer: ResumableTrainer) -> None:
+        self._trainer = trainer
         self._evaluated_step: int | None = None
         self.totals: dict[str, float] = {}
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         state.compute_steps(args, state.max_steps)  # the recipe's intervals, not the checkpoint's
-        self._hooks.on_begin()
         if self._trainer.planned_steps and not state.global_step:
             self._trainer.rehearse_saving()
 
@@ -148,7 +146,7 @@ class _Ends(TrainerCallback):
             logger.warning("The checkpoint of the best step, %d, is gone. Keeping the last.", state.best_global_step)
         if self._trainer.eval_dataset is not None and self._evaluated_step != step:
             self._trainer.evaluate()
-        self._hooks.on_end()
+        self._trainer.after_last_step()
 
 
 @contextmanager
@@ -165,7 +163,7 @@ def _stopping_on_sigterm(trainer: ResumableTrainer) -> Iterator[None]:
 
 def _precision(trainer: ResumableTrainer) -> str:
     model: Any = trainer.model
-    return str(backend.half_precision(trainer.args) or model.dtype).removeprefix("torch.")
+    return str(distributed.half_precision(trainer.args) or model.dtype).removeprefix("torch.")
 
 
 def _environment(trainer: ResumableTrainer) -> dict[str, Any]:
@@ -173,7 +171,7 @@ def _environment(trainer: ResumableTrainer) -> dict[str, Any]:
     libraries = {name: version(name) for name in ("torch", "transformers", "accelerate", "tokenizers")}
     return {
         "world_size": args.world_size,
-        "strategy": backend.strategy(args),
+        "strategy": distributed.strategy(args),
         "device": args.device.type,
         "precision": _precision(trainer),
         "peak_memory_bytes": _peak_memory(args.device),

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, TrainerCallback, TrainerControl, Train
 from transformers.trainer_utils import unwrap_peft_model
 
 from prmtrain.errors import InputError
-from prmtrain.model.heads import head_modules
+from prmtrain.model.heads.base import head_modules
 
 _HEAD = "is_head"  # a key of the optimiser's groups
 _LOGITS_PER_STEP = 0.2  # Adam moves a logit by about the rate times the model's width

@@ -8,10 +8,11 @@ from typing import Any
 
 from huggingface_hub import HfApi, ModelCardData
 
+from prmtrain.config.load import METRICS_FILE, RECIPE_FILE
 from prmtrain.config.spec import SPEC_FILE, PRMSpec
-from prmtrain.errors import InputError, first_line
-from prmtrain.files import METRICS_FILE, RECIPE_FILE, open_output
+from prmtrain.errors import InputError, counted, first_line
 from prmtrain.model.lora import BASE_FOLDER
+from prmtrain.runtime.files import open_output
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def push(
             folder_path=folder,
             revision=revision,
             allow_patterns=[glob.escape(path.relative_to(folder).as_posix()) for path in model_files(folder)],
-            commit_message=f"Train for {metrics['steps']} steps",
+            commit_message=f"Train for {counted(metrics['steps'], 'step')}",
         )
     except Exception as error:  # the client and its HTTP library share no base class
         raise InputError(

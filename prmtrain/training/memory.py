@@ -5,7 +5,6 @@ The estimate counts tensors only: not the libraries, the allocator's slack, or t
 
 import logging
 import math
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,15 +13,14 @@ import psutil
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from prmtrain import ranks
-from prmtrain.config.recipe import Recipe
-from prmtrain.config.spec import PRMSpec
+from prmtrain.config.recipe import LoraSection, TrainSection
 from prmtrain.errors import InputError
-from prmtrain.model.hardware import available_device, prefers_bf16
-from prmtrain.model.heads import head_modules
-from prmtrain.model.kernels import CPU_TILE
-from prmtrain.model.load import ModelSource
-from prmtrain.training import backend
+from prmtrain.model.attention.kernels import CPU_TILE
+from prmtrain.model.heads.base import Head
+from prmtrain.model.source import ModelSource
+from prmtrain.runtime import launch, ranks
+from prmtrain.runtime.hardware import available_device, prefers_bf16
+from prmtrain.training import distributed
 from prmtrain.training.arguments import RunArguments, checked_extras
 from prmtrain.types import Layout, Pack
 
@@ -38,19 +36,26 @@ _GPU_PASS, _OTHER_PASS = 16384, 2048  # tokens, beyond which a larger pass is no
 
 
 def estimate_memory(
-    recipe: Recipe, spec: PRMSpec, source: ModelSource, packs: Iterable[Pack], layout: Layout
+    source: ModelSource,
+    head: Head,
+    dtype: str | None,
+    lora: LoraSection,
+    section: TrainSection,
+    packs: Iterable[Pack],
+    layout: Layout,
 ) -> dict[str, Any]:
-    model, train = source.outline(spec), checked_extras(recipe.train.model_extra or {})
+    """Return the bytes that training takes with the costliest of these packs, part by part. `dtype` is the weights'."""
+    model, train = source.outline(head), checked_extras(section.model_extra or {})
     on_gpu = not train.get("use_cpu") and prefers_bf16(available_device())
-    stored = 2 if recipe.model.dtype == "bfloat16" else 4
+    stored = 2 if dtype in ("bfloat16", "float16") else 4
     computed = 2 if train.get("fp16") or train.get("bf16", on_gpu) else stored
     recomputes = bool(train.get("activation_checkpointing") or train.get("gradient_checkpointing"))
 
     total = model.num_parameters()
-    adapter = _adapter_weights(model, spec, recipe, source)
+    adapter = _adapter_weights(model, head, source.adapter or lora.model_dump())
     trained, trained_bytes = (adapter, 4) if adapter else (total, stored)
-    quantised = sum(weight.numel() for _, weight in _matrices(model)) if spec.base_in_4bit else 0
-    saved, tokens = max(_activations(pack, layout, model.config, spec, stored, computed, recomputes) for pack in packs)
+    quantised = sum(weight.numel() for _, weight in _matrices(model)) if head.spec.base_in_4bit else 0
+    saved, tokens = max(_activations(pack, layout, model.config, head, stored, computed, recomputes) for pack in packs)
     parts = {
         "weights": (total - quantised) * stored + quantised * _FOUR_BIT_BYTES + adapter * 4,
         "gradients": trained * trained_bytes,
@@ -87,7 +92,7 @@ def check_fit(estimate: dict[str, Any], arguments: RunArguments, *, quantised: b
     It only warns where the estimate may be too high: for weights that are stored `quantised`, an optimiser other than
     AdamW, FSDP, which may offload, and a CPU, which may swap.
     """
-    needed = _resident(estimate, arguments) - estimate["bytes"]["working_copy"] * backend.is_plain(arguments)
+    needed = _resident(estimate, arguments) - estimate["bytes"]["working_copy"] * distributed.is_plain(arguments)
     fault, capacity = None, _capacity(arguments.device)
     if needed > capacity:
         fault = (
@@ -95,7 +100,7 @@ def check_fit(estimate: dict[str, Any], arguments: RunArguments, *, quantised: b
             f"{arguments.device} has {capacity / 1e9:,.1f} GB. {SMALLER_MODEL}"
         )
     if (fault := ranks.first_fault(fault)) is not None:
-        known = arguments.optim in ("adamw_torch", "adamw_torch_fused") and backend.strategy(arguments) != "fsdp"
+        known = arguments.optim in ("adamw_torch", "adamw_torch_fused") and distributed.strategy(arguments) != "fsdp"
         if arguments.device.type == "cuda" and known and not quantised:
             raise InputError(fault)
         logger.warning("This run may run out of memory: %s", fault)
@@ -105,17 +110,17 @@ def _capacity(device: torch.device) -> float:
     """The bytes that this process can have."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    return float(psutil.virtual_memory().total) / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return float(psutil.virtual_memory().total) / launch.size_on_node()
 
 
 def _resident(estimate: dict[str, Any], arguments: RunArguments) -> float:
     """The bytes on one device between passes. DeepSpeed and FSDP keep fp32 weights and gradients of what they train."""
-    parts, strategy, count = estimate["bytes"], backend.strategy(arguments), ranks.count()
-    if backend.is_plain(arguments):
+    parts, strategy, count = estimate["bytes"], distributed.strategy(arguments), ranks.count()
+    if distributed.is_plain(arguments):
         return float(estimate["total_bytes"] - parts["activations"])
-    trained, on_device = estimate["trained_weights"], not backend.offloads(arguments, "optimizer")
+    trained, on_device = estimate["trained_weights"], not distributed.offloads(arguments, "optimizer")
     weights = min(parts["weights"], estimate["weights"] * estimate["bits"] / 8)
-    weights *= (not backend.offloads(arguments, "param")) / (count if backend.shards_weights(arguments) else 1)
+    weights *= (not distributed.offloads(arguments, "param")) / (count if distributed.shards_weights(arguments) else 1)
     gradients = 4 * trained / (1 if strategy in ("zero0", "zero1") else count)
     states = (4 + state_bytes(arguments.optim, 4)) * trained / (1 if strategy == "zero0" else count)
     return float(weights + (gradients + states) * on_device)
@@ -127,8 +132,7 @@ def _matrices(model: PreTrainedModel) -> list[tuple[str, Any]]:
     return [(name, module.weight) for name, module in modules if type(module).__name__ in ("Linear", "Conv1D")]
 
 
-def _adapter_weights(model: PreTrainedModel, spec: PRMSpec, recipe: Recipe, source: ModelSource) -> int:
-    settings = source.adapter or recipe.lora.model_dump()
+def _adapter_weights(model: PreTrainedModel, head: Head, settings: dict[str, Any]) -> int:
     if not settings["r"]:
         return 0
 
@@ -138,7 +142,7 @@ def _adapter_weights(model: PreTrainedModel, spec: PRMSpec, recipe: Recipe, sour
     everywhere = "all-linear" in settings["target_modules"]
     adapted = [weight for name, weight in _matrices(model) if everywhere or named(name, "target_modules")]
     whole = {module for name, module in model.named_modules() if named(name, "modules_to_save")}
-    whole.update(() if spec.head == "label_token" else head_modules(model).values())
+    whole.update(head.trained_modules(model).values())
     copied = sum(weight.numel() for module in whole for weight in module.parameters())
     return int(settings["r"] * sum(sum(weight.shape) for weight in adapted) + copied)
 
@@ -149,7 +153,7 @@ def state_bytes(optimiser: str, size: int) -> int:
 
 
 def _activations(
-    pack: Pack, layout: Layout, config: PreTrainedConfig, spec: PRMSpec, stored: int, computed: int, recomputes: bool
+    pack: Pack, layout: Layout, config: PreTrainedConfig, head: Head, stored: int, computed: int, recomputes: bool
 ) -> tuple[float, int]:
     """The bytes that a Llama-like model of this shape saves for the backward pass, and the tokens that it reads."""
     text, depths = config.get_text_config(), pack.position_ids
@@ -165,5 +169,5 @@ def _activations(
     copies = max(1, seen / CPU_TILE)
     layer = 4 * width * 4 + (5 * width + 4 * inner + 2 * keys * copies) * computed  # the norms work in fp32
     per_token = layers * width * stored + layer if recomputes else layers * layer
-    logits = 3 * 4 * len(pack.marker_index) * text.vocab_size if spec.head == "label_token" else 0
+    logits = 3 * 4 * len(pack.marker_index) * head.width(config)
     return float(tokens * (per_token + seen * computed) + logits), tokens

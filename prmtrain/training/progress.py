@@ -17,7 +17,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from prmtrain.training.report import describe_evaluation
+from prmtrain.training.summaries import describe_evaluation
 
 
 @contextmanager

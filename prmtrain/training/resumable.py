@@ -1,58 +1,57 @@
-"""The `Trainer` under both `train` and `sft`: the same steps on any ranks, and a run that may end at any moment."""
+"""A trainer that may be stopped at any moment: it saves atomically, and never saves weights that are not finite."""
 
 import math
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
-from unittest.mock import patch
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import unwrap_peft_model
 
-from prmtrain import ranks
+from prmtrain import compat
 from prmtrain.config.spec import SPEC_FILE
 from prmtrain.errors import InputError, first_line
 from prmtrain.model.saving import make_saveable
-from prmtrain.training import backend, checkpoints
+from prmtrain.runtime import ranks
+from prmtrain.training import checkpoints, distributed
 from prmtrain.training.arguments import RunArguments
 from prmtrain.training.best import KeepBest, out_of_patience
 from prmtrain.training.checkpoints import Checkpoint
-from prmtrain.training.loader import Pass, StepLoader
 from prmtrain.training.memory import state_bytes
+from prmtrain.training.steps import StepTrainer
 
-_DRAFT, _REHEARSAL = ".saving", ".rehearsal"
+_TEMPORARY, _REHEARSAL = ".saving", ".rehearsal"
 _MOST_UNCHECKED_STEPS = 20
 
 
-class Stopped(Exception):
-    """The run was asked to stop, and is saved."""
+class Stopped(SystemExit):
+    """The run was sent SIGTERM, and has saved a checkpoint. Unless this is caught, the process exits with status 0."""
 
 
-class ResumableTrainer(Trainer):
-    """A subclass passes each loss to `watch`, and says what the items of its data set are."""
+class ResumableTrainer(compat.CheckpointHook, StepTrainer):
+    """Mixed in before the trainer that computes the loss, for both `train` and `sft`. `fit.py` runs it."""
 
     args: RunArguments
 
-    def __init__(self, *, sizes: Sequence[int], **given: Any) -> None:
-        super().__init__(**given)
-        self.accelerator.ddp_handler.gradient_as_bucket_view = True  # else DDP keeps a second copy of them
+    def __init__(self, *, args: RunArguments, **given: Any) -> None:
+        super().__init__(args=args, per_step=args.items_per_step, per_pass=args.items_per_pass, **given)
+        self.accelerator.ddp_handler.gradient_as_bucket_view = True  # else DDP keeps a second copy of the gradients
         self.add_callback(KeepBest)
         self.add_callback(_WatchSteps(self))
         self.folder = Path(str(self.args.output_dir))
-        self.seal: dict[str, Any] = {}  # what each checkpoint's seal holds
+        self.manifest: dict[str, Any] = {}  # what each checkpoint's manifest holds
+        self.summary: dict[str, Any] = {}  # what `metrics.json` says of the data
         self.saved_step = 0
         self.stop_requested = False
         self.has_started = False
         self.eval_metrics: dict[str, float | None] = {}  # of the latest evaluation
-        self._sizes = sizes
         self._losses: list[tuple[Tensor, int, list[int]]] = []  # not yet checked; each with its step and items
         self._since_log = {"tokens": 0.0, "seconds": 0.0}
         self._step_began = 0.0
@@ -60,28 +59,28 @@ class ResumableTrainer(Trainer):
         self._earlier = {"steps": 0.0, "loss": 0.0, "seconds": 0.0}  # the totals of the processes before this one
         self._loss_sum = torch.zeros((), device=self.args.device)
 
-    def collate(self, items: list[int]) -> dict[str, Any]:
-        """The inputs of one pass. With no items, inputs that reach every weight and add nothing to the loss."""
-        raise NotImplementedError
-
     def blame(self, items: list[int]) -> str:
         """Say which data gave a loss that is not finite. It is called on all ranks, before the weights are updated."""
         raise NotImplementedError
 
     def complete_model(self, folder: Path) -> None:
-        """Called when a model's other files are in place."""
+        """Add files to a saved model. It is called when the others are in place."""
+
+    def after_last_step(self) -> None:
+        """Do any last work with the final model. It is called on all ranks, while the trackers are still open."""
 
     def begin(self, checkpoint: Checkpoint | None) -> None:
+        """Start the clock, and take over the totals of the checkpoint that the run resumes from."""
         self._began = time.perf_counter()
         if checkpoint is not None:
             self.saved_step = checkpoint.step
-            self._earlier = checkpoint.seal.get("totals", self._earlier)
+            self._earlier = checkpoint.manifest.get("totals", self._earlier)
 
     def rehearse_saving(self) -> None:
         """Save the untrained model once, so that what would stop a save shows before any work can be lost."""
         trial = self.folder / _REHEARSAL
         try:
-            self.save_model(str(trial))
+            self._save_model(trial, final=True, named=self.folder)
             ranks.on_main(lambda: self._check_rehearsal(trial))
         finally:
             if self.args.should_save:
@@ -92,8 +91,8 @@ class ResumableTrainer(Trainer):
         args, model = self.args, cast(PreTrainedModel, self.model)
         if args.save_strategy == "no":
             return
-        trained = sum(getattr(each, "ds_numel", each.numel()) for each in model.parameters() if each.requires_grad)
-        plain = backend.is_plain(args)  # DeepSpeed and FSDP also save an fp32 copy of the weights
+        trained = sum(compat.whole_size(each) for each in model.parameters() if each.requires_grad)
+        plain = distributed.is_plain(args)  # DeepSpeed and FSDP also save an fp32 copy of the weights
         state = state_bytes(args.optim, model.dtype.itemsize) if plain else 4 + state_bytes(args.optim, 4)
         needed = 0 if args.save_only_model else trained * state
         needed += sum(file.stat().st_size for file in trial.iterdir() if file.is_file())
@@ -114,18 +113,14 @@ class ResumableTrainer(Trainer):
         self._loss_sum += loss
         return loss
 
-    def get_train_dataloader(self) -> Any:
-        args = self.args
-        seed = args.seed if args.data_seed is None else args.data_seed
-        return StepLoader(self._sizes, self.collate, args.items_per_step, args.items_per_pass, seed)
-
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return replace(dataloader, skipped=num_batches)
-
-    @property
-    def planned_steps(self) -> int:
-        args, per_epoch = self.args, self.get_train_dataloader().steps
-        return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
+    def compute_loss(self, *given: Any, **named: Any) -> Any:
+        """Compute the loss, and keep it to be checked before it can reach the weights."""
+        loss: Any = super().compute_loss(*given, **named)
+        if self.current is not None:
+            self._losses.append((loss.detach(), self.state.global_step + 1, self.current.items))
+            if self.is_deepspeed_enabled and self.accelerator.sync_gradients:  # it updates the weights in `backward`
+                self.check_losses()
+        return loss
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
@@ -136,34 +131,29 @@ class ResumableTrainer(Trainer):
             self.control.should_training_stop = True  # resumed at the end, where Trainer would take one more step
             return [], None
         if any(ranks.gather(self.stop_requested)):
-            with patch.object(self.args, "save_only_model", False):
-                self._save_checkpoint(self.model_wrapped, None)
-            ranks.wait()  # a scheduler may kill the first rank, and its seal, as soon as another has left
+            with compat.replaced(self.args, save_only_model=False):
+                self.checkpoint()
+            ranks.wait()  # a scheduler may kill the first rank, before its manifest is written, once another has exited
             raise Stopped
         self._step_began = time.perf_counter()
         samples, count = super().get_batch_samples(epoch_iterator, num_batches, device)
-        self._since_log["tokens"] += sum(self._sizes[item] for item in samples[0]["pass"].step)
+        self._since_log["tokens"] += sum(self.loader.sizes[item] for item in samples[0]["pass"].step)
         return samples, count
-
-    def watch(self, loss: Tensor, own: Pass) -> None:
-        self._losses.append((loss.detach(), self.state.global_step + 1, own.items))
-        if self.is_deepspeed_enabled and self.accelerator.sync_gradients:  # it updates the weights inside `backward`
-            self.check_losses()
 
     def guard_update(self) -> None:
         """Keep a loss that is not finite from the weights, if possible without waiting for the device.
 
-        A fused optimiser skips its step while `found_inf` is set, so the losses can be looked at some steps later.
+        A fused optimiser skips its step while a flag on the device is set, so the losses can be read later.
         """
         optimiser: Any = getattr(self.optimizer, "optimizer", None)
-        whole = backend.is_plain(self.args) and not self.args.fp16  # fp16 sets the flag itself
-        if not (whole and getattr(optimiser, "_step_supports_amp_scaling", False)):
+        whole = distributed.is_plain(self.args) and not self.args.fp16  # fp16 sets the flag itself
+        if not (whole and compat.can_skip_update(optimiser)):
             self.check_losses()
             return
         faulty = torch.stack([loss for loss, _, _ in self._losses]).isfinite().all().logical_not().float()
         if ranks.count() > 1:
             torch.distributed.all_reduce(faulty, torch.distributed.ReduceOp.MAX)
-        optimiser.found_inf = faulty
+        compat.skip_update_if(optimiser, faulty)
 
     def check_losses(self) -> None:
         losses, self._losses = self._losses, []
@@ -180,7 +170,8 @@ class ResumableTrainer(Trainer):
         """A gradient can overflow where the loss did not."""
         assert self.model is not None
         self.check_losses()
-        if not all(ranks.gather(all(part.isfinite().all() for part in backend.local_weights(self.model)))):
+        parts = (compat.local_part(weight) for weight in self.model.parameters() if weight.requires_grad)
+        if not all(ranks.gather(all(part.isfinite().all() for part in parts))):
             raise InputError(
                 f"the weights are not finite after step {self.state.global_step}. Lower train.learning_rate. "
                 + self._what_is_left()
@@ -198,9 +189,10 @@ class ResumableTrainer(Trainer):
             raise InputError(f"eval_loss is not finite at step {self.state.global_step}. Lower train.learning_rate.")
         super().log(logs, start_time)
 
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+    def checkpoint(self) -> None:
+        """Save this step's checkpoint with its manifest, and then remove old ones. Every rank must call it."""
         step, args = self.state.global_step, self.args
-        if step == self.saved_step:  # writing it again would unmake a whole checkpoint for a while
+        if step == self.saved_step:  # overwriting it would leave no valid checkpoint if we were killed meanwhile
             return
         self.check_weights()
         folder = checkpoints.path_of(self.folder, step)
@@ -208,43 +200,48 @@ class ResumableTrainer(Trainer):
             checkpoints.remove(folder)
         ranks.wait()
         with self._saving(folder, leftover=folder):
-            super()._save_checkpoint(model, trial)
+            self.write_stock_checkpoint()
         totals = self.totals()  # which also waits for every rank's shard
         if args.should_save:
             if not args.save_only_model:
                 with self._saving(folder, leftover=folder):
-                    checkpoints.seal(folder, {**self.seal, "totals": totals})
+                    checkpoints.write_manifest(folder, {**self.manifest, "totals": totals})
             checkpoints.remove_old(self.folder, args.kept_checkpoints, newest=step, best=self.state.best_global_step)
         self.saved_step = self.saved_step if args.save_only_model else step
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save beside the folder's files and move into place, so that none is ever half written."""
-        folder = Path(output_dir) if output_dir else self.folder
-        draft, rehearsed = folder / _DRAFT, folder.name == _REHEARSAL
-        if self.args.should_save:
-            shutil.rmtree(draft, ignore_errors=True)
-        model: Any = self.model
-        make_saveable(unwrap_peft_model(model))
-        with self._saving(self.folder if rehearsed else folder, leftover=draft):
-            with patch.object(model, "save_pretrained", _saver(model, final=output_dir is None or rehearsed)):
-                if self.is_fsdp_enabled:  # Trainer saves nothing if FSDP's state is sharded
-                    self._save(str(draft), self.accelerator.get_state_dict(model))
-                else:
-                    super().save_model(str(draft), _internal_call=True)
-            if self.args.should_save:
-                self._move_into_place(draft, folder)
+    def save_model(self, output_dir: str | None = None, *_: Any, **__: Any) -> None:
+        """Save a checkpoint's model or, with no folder, the final one. Every rank must call it."""
+        folder = Path(output_dir or self.folder)
+        self._save_model(folder, final=output_dir is None, named=folder)
 
-    def _move_into_place(self, draft: Path, folder: Path) -> None:
-        assert any(draft.glob("*.safetensors")), "a sharded model was not gathered"
-        for name in ("training_args.bin", "README.md"):  # a pickle that nothing reads, and peft's empty card
-            (draft / name).unlink(missing_ok=True)
-        (folder / SPEC_FILE).unlink(missing_ok=True)
-        for file in [path for path in draft.rglob("*") if path.is_file()]:
-            target = folder / file.relative_to(draft)
-            target.parent.mkdir(exist_ok=True)
-            file.replace(target)
-        shutil.rmtree(draft)
-        self.complete_model(folder)
+    def _save_model(self, folder: Path, *, final: bool, named: Path) -> None:
+        """Write into a temporary folder and move the files into place, so that none is ever half written."""
+        temporary, model = folder / _TEMPORARY, cast(Any, self.model)
+        make_saveable(unwrap_peft_model(model))
+        with self._saving(named, leftover=temporary):
+            weights = self._gathered_weights()
+            if not self.args.should_save:
+                return
+            shutil.rmtree(temporary, ignore_errors=True)
+            _save_weights(model, temporary, weights, final=final)
+            cast(Any, self.processing_class).save_pretrained(temporary)
+            assert any(temporary.glob("*.safetensors")), "a sharded model was not gathered"
+            (temporary / "README.md").unlink(missing_ok=True)  # peft's empty card
+            (folder / SPEC_FILE).unlink(missing_ok=True)
+            for file in [path for path in temporary.rglob("*") if path.is_file()]:
+                target = folder / file.relative_to(temporary)
+                target.parent.mkdir(exist_ok=True)
+                file.replace(target)
+            shutil.rmtree(temporary)
+            self.complete_model(folder)
+
+    def _gathered_weights(self) -> Any:
+        """Return the weights that DeepSpeed or FSDP holds, on the first rank; None if the model holds them itself."""
+        if distributed.is_plain(self.args):
+            return None
+        if distributed.strategy(self.args) == "zero3" and unwrap_peft_model(self.model) is not self.model:
+            return compat.trained_zero3_weights(self.model_wrapped)
+        return self.accelerator.get_state_dict(self.model_wrapped if self.is_deepspeed_enabled else self.model)
 
     @contextmanager
     def _saving(self, folder: Path, *, leftover: Path) -> Iterator[None]:
@@ -261,23 +258,17 @@ class ResumableTrainer(Trainer):
     def _what_is_left(self) -> str:
         if not self.saved_step:
             return "No checkpoint has been saved."
-        return f"{checkpoints.path_of(self.folder, self.saved_step)} is whole."
+        return f"{checkpoints.path_of(self.folder, self.saved_step)} is complete."
 
 
-def _saver(model: Any, *, final: bool) -> Callable[..., None]:
-    save_pretrained = model.save_pretrained
-
-    def save(folder: str, state_dict: dict[str, Tensor] | None = None, **options: Any) -> None:
-        if unwrap_peft_model(model) is not model:
-            options["save_embedding_layers"] = False  # else peft asks the Hub about the base model at every save
-        else:
-            # Trainer reloads a checkpoint by the names in memory, and passes over the published names of some weights.
-            options["save_original_format"] = final
-            if state_dict is not None:  # in a gathered copy, tied weights are separate and would be saved twice
-                state_dict = {name: t for name, t in state_dict.items() if name not in model.all_tied_weights_keys}
-        save_pretrained(folder, state_dict=state_dict, **options)
-
-    return save
+def _save_weights(model: Any, folder: Path, weights: dict[str, Tensor] | None, *, final: bool) -> None:
+    if unwrap_peft_model(model) is not model:
+        model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)  # else peft asks the Hub
+        return
+    if weights is not None:  # in a gathered copy, tied weights are separate and would be saved twice
+        weights = {name: tensor for name, tensor in weights.items() if name not in model.all_tied_weights_keys}
+    # Trainer reloads a checkpoint by the names in memory, and passes over the published names of some weights.
+    model.save_pretrained(folder, state_dict=weights, save_original_format=final)
 
 
 class _WatchSteps(TrainerCallback):

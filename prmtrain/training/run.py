@@ -1,223 +1,262 @@
-"""One training run, from a recipe to a saved PRM and its metrics."""
+"""One run of `train`: prepare the data, load and check the model, build the trainer, and fit it."""
 
+import hashlib
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, TrainerCallback
 
-from prmtrain import ranks
 from prmtrain.config.recipe import Recipe, TrainSection
 from prmtrain.config.section import flatten
-from prmtrain.config.spec import PRMSpec
-from prmtrain.errors import InputError
-from prmtrain.model import cpu_linear, demo, lora
+from prmtrain.data.pipeline import Packed
+from prmtrain.encoding.encoder import Encoder
+from prmtrain.errors import InputError, counted
+from prmtrain.model import cpu_linear, lora
 from prmtrain.model.architecture import choose_layout
 from prmtrain.model.check import Probe, checked_forward, checked_sharded
 from prmtrain.model.forward import MarkerForward, compile_layers
-from prmtrain.model.hardware import explaining_memory, reuse_freed_memory
-from prmtrain.model.load import ModelSource
+from prmtrain.model.heads.base import Head, head_of
 from prmtrain.model.saving import make_saveable
-from prmtrain.training import advice, backend, checkpoints, defaults, fingerprint, memory, run_folder, tracking
+from prmtrain.model.source import ModelSource
+from prmtrain.objectives.base import Objective
+from prmtrain.packing.sizes import PackSettings
+from prmtrain.runtime import ranks
+from prmtrain.runtime.files import user_path
+from prmtrain.runtime.hardware import explaining_memory
+from prmtrain.scoring.prm import PRM
+from prmtrain.training import advice, cache, checkpoints, defaults, distributed, memory
 from prmtrain.training.arguments import RunArguments, training_arguments, warn_of_idle_devices
-from prmtrain.training.dataset import prepare_data
-from prmtrain.training.fit import Hooks, build, fit
-from prmtrain.training.prepare import Prepared
-from prmtrain.training.report import describe_data, describe_example, example_table
-from prmtrain.training.resolve import model_source, resolve
-from prmtrain.training.trainer import PRMTrainer
+from prmtrain.training.checkpoints import Fingerprint
+from prmtrain.training.fit import build, fit
+from prmtrain.training.run_trainer import RunTrainer
+from prmtrain.training.summaries import describe_data, describe_example
 from prmtrain.types import EVAL_METRICS, Layout
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Result:
-    metrics: dict[str, Any]
-    example: str | None = None  # a held-out solution with its scores
+class TrainResult:
+    """A finished run.
+
+    Attributes:
+        metrics: The content of `metrics.json`.
+        output_dir: The folder with the model, its recipe and its metrics.
+    """
+
+    metrics: dict[str, Any] = field(repr=False)
+    output_dir: Path
+    example: str | None = field(default=None, repr=False)  # a held-out solution with its scores, for the terminal
+    trust_remote_code: bool = field(default=False, repr=False)
+
+    @cached_property
+    def prm(self) -> PRM:
+        """The trained model. It is loaded from `output_dir` when it is first asked for."""
+        device = "cpu" if self.metrics["device"] == "cpu" else None
+        return PRM.from_pretrained(self.output_dir, device=device, trust_remote_code=self.trust_remote_code)
 
 
-@dataclass(frozen=True)
-class Plan:
-    """All that is settled before the weights are loaded."""
+class Run(TrainerCallback):
+    """One run. Constructing it prepares the data, so that any fault there shows before the weights are loaded."""
 
-    recipe: Recipe  # with no key left open but `train.packs_per_pass`, which depends on the machine
-    data: Prepared
-    arguments: RunArguments
-    memory: dict[str, Any]
-    fill: bool  # whether the packs were filled evenly
+    def __init__(
+        self, given: Recipe, source: ModelSource, head: Head, objective: Objective, launch: RunArguments
+    ) -> None:
+        self.given, self.source, self.head, self.objective = given, source, head, objective
+        self.arguments, self.folder = launch, user_path(given.train.output_dir)
+        self.sharded = distributed.shards_weights(launch)
+        if self.sharded and head.spec.base_in_4bit:
+            raise InputError("4-bit weights cannot be sharded. Use one device, DDP, ZeRO-1 or ZeRO-2.")
+        if self.sharded and source.is_cut and given.lora.r is not None:
+            raise InputError("model.layers with lora.r cannot be sharded. Use one device, DDP, ZeRO-1 or ZeRO-2.")
+        # An adapter names its base model. One that is stored nowhere as it is gets saved beside the adapter.
+        self.saves_base = given.lora.r is not None and (source.address is None or source.is_cut)
+        self.fill = ranks.on_main(lambda: checkpoints.fills_packs(self.folder))
+        dense = given.packing.kernel == "dense" or given.model.attn_implementation == "eager"
+        self._plan(choose_layout(source.config, given.packing.layout, given.model.attn_implementation), joins=not dense)
+        quantised = bool(getattr(source.config, "quantization_config", None))
+        memory.check_fit(self.memory, self.arguments, quantised=quantised)
 
+    def finish(self, callbacks: Sequence[TrainerCallback]) -> TrainResult:
+        """Load the model, train it and save it."""
+        with explaining_memory(self._memory_advice()):
+            model = self._load()
+            trainer = self._trainer(model, self._checked_forward(model), callbacks)
+            metrics = fit(trainer, self.recipe, self._fingerprint(), self.rejects)
+        train, held_out = self.data.train, self.data.held_out
+        if ranks.index() == 0:
+            prior_loss = advice.prior_loss(train.prior, train.packs, self.objective) if held_out else None
+            prior_loss = trainer.summary["prior_loss"] if prior_loss is None else prior_loss
+            advice.judge(metrics, trainer.state.log_history, prior_loss, self.arguments.learning_rate)
+        example = describe_example(held_out.traces, trainer.eval_scores) if held_out and trainer.eval_scores else None
+        return TrainResult(metrics, self.folder.resolve(), example, self.given.model.trust_remote_code)
 
-def train(recipe: Recipe) -> Result | None:
-    """Train and save. Only the main process of a run that finishes gets the result."""
-    launch = _arguments(recipe.train, recipe)  # which joins the ranks, and finds any fault in the `train` section
-    if not recipe.data.train:
-        raise InputError("data.train is required: a file, a glob, a Hub id or a list of them.")
-    folder = Path(str(launch.output_dir))
-    ranks.on_main(lambda: run_folder.check_free(folder, resume=recipe.train.resume))
-    if recipe.train.resume and (stored := ranks.on_main(lambda: run_folder.begun_recipe(folder, Recipe))):
-        recipe = defaults.as_begun(recipe, stored)
-    source = model_source(recipe.model)
-    recipe, spec = resolve(recipe, source)
-    if backend.shards_weights(launch) and spec.base_in_4bit:
-        raise InputError("4-bit weights cannot be sharded. Use one device, DDP, ZeRO-1 or ZeRO-2.")
-    if backend.shards_weights(launch) and source.is_cut and recipe.lora.r is not None:
-        raise InputError("model.layers with lora.r cannot be sharded. Use one device, DDP, ZeRO-1 or ZeRO-2.")
+    def _plan(self, layout: Layout, *, joins: bool) -> None:
+        """Pack the data for a layout, and choose the batch and the schedule.
 
-    # Faults in the data show before the weights are loaded, which can take minutes.
-    layout = choose_layout(source.config, recipe.packing.layout, recipe.model.attn_implementation)
-    dense = recipe.packing.kernel == "dense" or recipe.model.attn_implementation == "eager"
-    plan = _plan(recipe, spec, source, launch, layout, joins=not dense)
-    memory.check_fit(plan.memory, plan.arguments, quantised=bool(getattr(source.config, "quantization_config", None)))
-    with explaining_memory(_memory_advice(plan)):
-        return _run(recipe, spec, source, plan, layout)
+        `joins` allows several packs in a pass. It is false for the dense mask, whose cost grows with the square of one.
+        """
+        if layout == "prefixes" and self.objective.scope != "step":
+            raise InputError(
+                f"{self.given.prm.loss} needs a trace's steps in one pass, but {self.source.name} reads ahead, so each "
+                'step is run alone. If the loss looks at one step at a time, set its `scope` to "step".'
+            )
+        given, encoder = self.given, Encoder(self.source.tokenizer, self.head.spec)
+        settings = PackSettings.of(given.packing, given.train, layout, fill=self.fill)
+        self.layout = layout
+        self.data, self.rejects = cache.prepared(given.data, encoder, given.prm.class_weights, settings)
+        self.recipe = recipe = defaults.complete(given, self.data.train, self.source)
+        sizes = self.data.train.sizes
+        largest = [self.data.train.packs[sizes.index(max(sizes))]]
+        self.memory = memory.estimate_memory(
+            self.source, self.head, given.model.dtype, given.lora, given.train, largest, layout
+        )
+        joins = joins and layout == "tree"
+        fitting = memory.packs_per_pass(self.memory, recipe.train.batch()[0], self.arguments) if joins else 1
+        section = recipe.train.model_copy(update={"packs_per_pass": recipe.train.packs_per_pass or fitting})
+        self.arguments = arguments_for(section, given.data.evaluates)
 
+    def _load(self) -> PreTrainedModel:
+        device = None if self.sharded else self.arguments.device
+        model = self.source.model(self.head, **self._model_options(), device=device, trainable=True)
+        if self.given.lora.r is not None:
+            own = str((self.folder / lora.BASE_FOLDER).resolve()), None
+            base, revision = own if self.saves_base else self.source.address or own
+            model = lora.add_adapter(
+                model, self.head, self.given.lora, base=base, revision=revision, seed=self.arguments.seed
+            )
+        if device is not None:
+            model.to(device)
+        if distributed.is_plain(self.arguments):
+            cpu_linear.speed_up(model)
+        return model
 
-def _run(given: Recipe, spec: PRMSpec, source: ModelSource, plan: Plan, layout: Layout) -> Result | None:
-    model, save_base = _load(source, spec, plan)
-    reuse_freed_memory(plan.arguments.device)
-    sharded, kernel = backend.shards_weights(plan.arguments), given.packing.kernel
-    probe = Probe(source.tokenizer, backend.half_precision(plan.arguments), ranks.first_fault)
-    forward = MarkerForward(model, layout)
-    if not sharded:
-        forward = checked_forward(model, given.packing.layout, layout, kernel, probe)
-        if forward.layout != layout or (forward.kernel == "dense" and plan.arguments.items_per_pass > 1):
-            plan = _plan(given, spec, source, plan.arguments, forward.layout, joins=False)
-    recipe, data, arguments = plan.recipe, plan.data, plan.arguments
-    summary = _report_data(data, spec, arguments)
-    if arguments.ddp_find_unused_parameters is None:
-        arguments.ddp_find_unused_parameters = forward.layout != "tree" or backend.may_skip_weights(model.config)
+    def _model_options(self) -> dict[str, Any]:
+        return {
+            **self.given.model.model_dump(include={"attn_implementation", "dropout"}),
+            "dtype": distributed.weights_dtype(self.given.model, self.source, self.arguments),
+            "seed": self.arguments.seed,
+            "prior": self.data.train.prior,
+        }
 
-    if arguments.torch_compile and forward.kernel != "dense" and backend.is_plain(arguments):
-        compile_layers(model, arguments.torch_compile_backend, arguments.torch_compile_mode)
-        arguments.torch_compile, arguments.torch_compile_backend = False, None  # Trainer would compile it whole
+    def _probe(self) -> Probe:
+        return Probe(self.source.tokenizer, distributed.half_precision(self.arguments), ranks.first_fault)
 
-    parts: dict[str, Any] = {"spec": spec, "forward": forward, "train": data.train, "held_out": data.held_out}
-    parts |= {"tokenizer": source.tokenizer, "head_warmup_steps": recipe.train.head_warmup_steps}
-    trainer = build(lambda: PRMTrainer(model, arguments, **parts))
-    trainer.seal[checkpoints.FILLED] = plan.fill
-    advice.announce(given, recipe, data.train, trainer.planned_steps)
-    warn_of_idle_devices(arguments, recipe.train.BATCH_KEY if given.train.packs_per_step else "train.labels_per_step")
+    def _checked_forward(self, model: PreTrainedModel) -> MarkerForward:
+        """Run the start-up check, and plan again if it rules the layout or the kernel out."""
+        if self.sharded:  # it can run only once it is wrapped, so `on_train_begin` checks it
+            return MarkerForward(model, self.layout)
+        packing = self.given.packing
+        forward = checked_forward(model, packing.layout, self.layout, packing.kernel, self._probe())
+        if forward.layout != self.layout or (forward.kernel == "dense" and self.arguments.items_per_pass > 1):
+            self._plan(forward.layout, joins=False)
+        return forward
 
-    def on_begin() -> None:
-        ranks.on_main(save_base)
-        if sharded:
-            trainer.forward = checked_sharded(model, trainer.model_wrapped, layout, kernel, arguments.device, probe)
-            if trainer.forward.kernel == "dense" and arguments.items_per_pass > (given.train.packs_per_pass or 1):
+    def _trainer(
+        self, model: PreTrainedModel, forward: MarkerForward, callbacks: Sequence[TrainerCallback]
+    ) -> RunTrainer:
+        arguments, summary = self.arguments, self._summary()
+        if arguments.ddp_find_unused_parameters is None:
+            arguments.ddp_find_unused_parameters = self.layout != "tree" or distributed.may_skip_weights(model.config)
+        if arguments.torch_compile and forward.kernel != "dense" and distributed.is_plain(arguments):
+            compile_layers(model, arguments.torch_compile_backend, arguments.torch_compile_mode)
+            arguments.torch_compile, arguments.torch_compile_backend = False, None  # Trainer would compile it whole
+        parts: dict[str, Any] = {"model": model, "args": arguments, "processing_class": self.source.tokenizer}
+        parts |= {"forward": forward, "head": self.head, "objective": self.objective, "callbacks": [self, *callbacks]}
+        self.trainer = build(lambda: RunTrainer(self.data, self.recipe.train.head_warmup_steps, **parts))
+        self.trainer.summary, self.trainer.manifest[checkpoints.FILLED] = summary, self.fill
+        advice.announce(self.given, self.recipe, self.data.train, self.trainer.planned_steps)
+        batch_key = "packs_per_step" if self.given.train.packs_per_step else "labels_per_step"
+        warn_of_idle_devices(arguments, f"train.{batch_key}")
+        return self.trainer
+
+    def on_train_begin(self, *_: Any, **given: Any) -> None:
+        """Do what had to wait until the run's folder was ours and the model was wrapped."""
+        if self.saves_base:
+            ranks.on_main(self._save_base)
+        if self.sharded:
+            trainer, arguments = self.trainer, self.arguments
+            trainer.forward = checked_sharded(
+                given["model"],
+                trainer.model_wrapped,
+                self.layout,
+                self.given.packing.kernel,
+                arguments.device,
+                self._probe(),
+            )
+            if trainer.forward.kernel == "dense" and arguments.items_per_pass > (self.given.train.packs_per_pass or 1):
                 logger.warning("Joined packs are costly under the dense mask. Set train.packs_per_pass=1.")
-        summary["kernel"] = trainer.forward.kernel if forward.layout == "tree" else None
 
-    def on_end() -> None:
-        if arguments.report_to:
-            corpus, scores = trainer.scored_examples()
-            tracking.log_table(trainer, example_table(corpus.traces, scores))
+    def _save_base(self) -> None:
+        unquantised = head_of(self.head.spec.model_copy(update={"base_in_4bit": False}))
+        with torch.random.fork_rng(devices=[]):
+            base = self.source.model(unquantised, **self._model_options())
+        make_saveable(base)
+        base.save_pretrained(self.folder / lora.BASE_FOLDER)
 
-    metrics = fit(
-        trainer, recipe, _fingerprint(recipe, spec, data, source, arguments), summary, Hooks(on_begin, on_end)
-    )
-    if metrics is None or ranks.index() != 0:
-        return None
-    advice.judge(metrics, trainer.state.log_history, advice.prior_loss(data.train.prior, data.train, spec), recipe)
-    if data.held_out is None or not trainer.eval_metrics:
-        return Result(metrics)
-    return Result(metrics, describe_example(data.held_out.traces, trainer.scored_examples()[1]))
+    def _summary(self) -> dict[str, Any]:
+        """Describe the data in the log, and return that part of `metrics.json`."""
+        train, held_out = self.data.train, self.data.held_out
+        summary = {
+            **train.summary,
+            "packs_per_pass": self.arguments.items_per_pass,
+            "prior_loss": advice.prior_loss(train.prior, (held_out or train).packs, self.objective),
+        }
+        steps = -(-summary["packs"] // self.arguments.items_per_step)
+        traces, labels = (round(summary[key] / steps) for key in ("traces", "labelled_steps"))
+        logger.info(
+            "Training data:\n%s\n  %s in an epoch, each of about %s and %s",
+            *(describe_data(summary), counted(steps, "step"), counted(traces, "trace"), counted(labels, "label")),
+        )
+        if not summary["labels"]["wrong"] or not summary["labels"]["correct"]:
+            logger.warning("The training labels are all on one side, so the model cannot learn to tell steps apart.")
+        if held_out is None:
+            return summary
+        logger.info("Evaluation data:\n%s", describe_data(held_out.summary))
+        return {**summary, "eval_data": held_out.summary, "overlapping_problems": self.data.overlapping_problems}
 
+    def _memory_advice(self) -> str:
+        per_pass, longest = self.arguments.items_per_pass, max(self.data.train.sizes)
+        size = "data.max_length" if longest > (self.recipe.packing.max_tokens or longest) else "packing.max_tokens"
+        lower = f"train.packs_per_pass from {per_pass}, which changes no gradient" if per_pass > 1 else size
+        recompute = "" if self.memory["activation_checkpointing"] else ", or set train.activation_checkpointing=true"
+        first = f"Lower {lower}{recompute}; a pack has up to {longest:,} tokens."
+        return f"{first} If that is not enough: {memory.SMALLER_MODEL}"
 
-def _arguments(section: TrainSection, recipe: Recipe) -> RunArguments:
-    return training_arguments(section, RunArguments, metrics=EVAL_METRICS if recipe.data.evaluates else ())
-
-
-def _plan(
-    recipe: Recipe, spec: PRMSpec, source: ModelSource, launch: RunArguments, layout: Layout, *, joins: bool
-) -> Plan:
-    """`joins` is false for the dense mask, whose cost grows with the square of a pass."""
-    fill = ranks.on_main(lambda: checkpoints.fills_packs(Path(str(launch.output_dir))))
-    data = prepare_data(recipe, spec, source.tokenizer, layout, fill=fill)
-    recipe, sizes = defaults.complete(recipe, data.train, source), data.train.sizes
-    estimate = memory.estimate_memory(recipe, spec, source, [data.train.packs[sizes.index(max(sizes))]], layout)
-    fitting = memory.packs_per_pass(estimate, recipe.train.batch()[0], launch) if joins and layout == "tree" else 1
-    section = recipe.train.model_copy(update={"packs_per_pass": recipe.train.packs_per_pass or fitting})
-    return Plan(recipe, data, _arguments(section, recipe), estimate, fill)
-
-
-def _memory_advice(plan: Plan) -> str:
-    per_pass, longest = plan.arguments.items_per_pass, max(plan.data.train.sizes)
-    size = "data.max_length" if longest > (plan.recipe.packing.max_tokens or longest) else "packing.max_tokens"
-    lower = f"train.packs_per_pass from {per_pass}, which changes no gradient" if per_pass > 1 else size
-    recompute = "" if plan.memory["activation_checkpointing"] else ", or set train.activation_checkpointing=true"
-    return (
-        f"Lower {lower}{recompute}; a pack has up to {longest:,} tokens. If that is not enough: {memory.SMALLER_MODEL}"
-    )
-
-
-def _load(source: ModelSource, spec: PRMSpec, plan: Plan) -> tuple[PreTrainedModel, Callable[[], None]]:
-    """The model, and a function that saves its base model in the run's folder if that is stored nowhere else."""
-    recipe, arguments = plan.recipe, plan.arguments
-    device = None if backend.shards_weights(arguments) else arguments.device
-    options: dict[str, Any] = {
-        "dtype": backend.weights_dtype(recipe.model, arguments),
-        "attn_implementation": recipe.model.attn_implementation,
-        "dropout": recipe.model.dropout,
-        "seed": arguments.seed,
-        "prior": plan.data.train.prior,
-    }
-    model = source.model(spec, **options, device=device, trainable=True)
-    own_base = recipe.lora.r is not None and (source.name == demo.NAME or source.is_cut)
-    base, revision = source.address
-    if own_base:
-        base, revision = str(Path(str(arguments.output_dir), lora.BASE_FOLDER).resolve()), None
-    if recipe.lora.r is not None:
-        model = lora.add_adapter(model, spec, recipe.lora, base=base, revision=revision, seed=arguments.seed)
-    if device is not None:
-        model.to(device)
-    if backend.is_plain(arguments):
-        cpu_linear.speed_up(model)
-
-    def save_base() -> None:
-        if own_base:
-            with torch.random.fork_rng(devices=[]):
-                whole = source.model(spec.model_copy(update={"base_in_4bit": False}), **options)
-            make_saveable(whole)
-            whole.save_pretrained(base)
-
-    return model, save_base
+    def _fingerprint(self) -> Fingerprint:
+        recipe, spec, source = self.recipe, self.head.spec, self.source
+        fixed = {
+            checkpoints.PACKS: self.data.train.digest,
+            "the head or its loss": [spec.head, spec.loss, *spec.label_token_ids],
+            "train.packs_per_step": recipe.train.packs_per_step,
+            "model.layers": recipe.model.layers,
+            "train.head_warmup_steps": recipe.train.head_warmup_steps > 0,  # it divides the optimiser's state
+            "the adapter": None,
+        }
+        if recipe.lora.r is not None or source.adapter is not None:
+            fixed["the adapter"] = [recipe.lora.model_dump(), source.address and source.address[1], spec.base_in_4bit]
+        if self.data.held_out is not None and self.arguments.metric_for_best_model is not None:
+            fixed[checkpoints.HELD_OUT] = _traces_digest(self.data.held_out)
+        keys = flatten(
+            recipe.model_dump(mode="json", include={"data": True, "packing": True, "prm": {"class_weights"}})
+        )
+        causes = {key: value for key, value in keys.items() if key not in ("data.train", "data.eval", "data.cache")}
+        return Fingerprint.of(self.arguments, source, fixed, causes | {"the template": spec.template.model_dump()})
 
 
-def _report_data(data: Prepared, spec: PRMSpec, arguments: RunArguments) -> dict[str, Any]:
-    summary = {
-        **data.train.summary,
-        "packs_per_pass": arguments.items_per_pass,
-        "prior_loss": advice.prior_loss(data.train.prior, data.held_out or data.train, spec),
-    }
-    steps = -(-summary["packs"] // arguments.items_per_step)
-    per_step = f"{summary['traces'] / steps:,.0f} traces and {summary['labelled_steps'] / steps:,.0f} labels"
-    logger.info("Training data:\n%s\n  %d steps in an epoch, each of about %s", describe_data(summary), steps, per_step)
-    if not summary["labels"]["wrong"] or not summary["labels"]["correct"]:
-        logger.warning("The training labels are all on one side, so the model cannot learn to tell steps apart.")
-    if data.held_out is None:
-        return summary
-    logger.info("Evaluation data:\n%s", describe_data(data.held_out.summary))
-    return {**summary, "eval_data": data.held_out.summary, "overlapping_problems": data.overlapping_problems}
+def arguments_for(section: TrainSection, evaluates: bool) -> RunArguments:
+    return training_arguments(section, RunArguments, metrics=EVAL_METRICS if evaluates else ())
 
 
-def _fingerprint(
-    recipe: Recipe, spec: PRMSpec, data: Prepared, source: ModelSource, arguments: RunArguments
-) -> fingerprint.Fingerprint:
-    adapts = recipe.lora.r is not None or source.adapter is not None
-    fixed = {
-        fingerprint.PACKS: data.train.packs_digest,
-        "the head or its loss": [spec.head, spec.loss, *spec.label_token_ids],
-        "train.packs_per_step": recipe.train.packs_per_step,
-        "model.layers": recipe.model.layers,
-        "train.head_warmup_steps": recipe.train.head_warmup_steps > 0,  # it divides the optimiser's state
-        "the adapter": [recipe.lora.model_dump(), source.address[1], spec.base_in_4bit] if adapts else None,
-    }
-    if data.held_out is not None and arguments.metric_for_best_model is not None:
-        fixed["the evaluation data, which chooses the best model,"] = data.held_out.digest
-    keys = flatten(recipe.model_dump(mode="json", include={"data": True, "packing": True, "prm": {"class_weights"}}))
-    causes = {key: value for key, value in keys.items() if key not in ("data.train", "data.eval", "data.cache")}
-    causes |= {"the training data": data.train.digest, "the template": spec.template.model_dump()}
-    return fingerprint.of_run(arguments, source, fixed, causes)
+def _traces_digest(data: Packed) -> str:
+    """Return a digest of the traces' weights, text and labels. Stored checkpoints hold it, so it must not change."""
+    digest = hashlib.sha256(array("d", [weight for count, weight in data.weights for _ in range(count)]))
+    for trace in data.traces:
+        digest.update("\0".join([trace.problem, *trace.steps, f"{trace.labels}\n"]).encode())
+    return digest.hexdigest()

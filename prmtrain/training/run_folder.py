@@ -3,17 +3,16 @@
 import json
 import logging
 from dataclasses import dataclass
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, TypeVar
 
-from prmtrain.config.load import read_yaml, write_yaml
+from prmtrain.config.load import METRICS_FILE, RECIPE_FILE, read_yaml, write_yaml
 from prmtrain.config.section import Section, flatten, validate
-from prmtrain.data import rejects
+from prmtrain.data.rejects import IN_FOLDER, Rejects
 from prmtrain.errors import InputError
-from prmtrain.files import METRICS_FILE, RECIPE_FILE
 from prmtrain.training import checkpoints
-from prmtrain.training.checkpoints import Checkpoint
-from prmtrain.training.fingerprint import Fingerprint
+from prmtrain.training.checkpoints import Checkpoint, Fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +30,12 @@ class Start:
     finished: dict[str, Any] | None = None  # the metrics, if nothing is left to do
 
 
+def first_unused(name: str) -> str:
+    """Return `name`, or the first of `name-2`, `name-3` and so on that does not exist."""
+    numbered = (f"{name}-{number}" for number in count(2))
+    return next(each for each in chain([name], numbered) if not Path(each).exists())
+
+
 def check_free(folder: Path, *, resume: bool) -> None:
     """Refuse a folder in which training would replace anything but the run that it resumes."""
     if folder.exists() and not folder.is_dir():
@@ -40,20 +45,20 @@ def check_free(folder: Path, *, resume: bool) -> None:
     taken = [name for name in (RECIPE_FILE, "config.json", "adapter_config.json") if (folder / name).exists()]
     if taken and not _is_run(folder):
         raise InputError(f"{folder} holds a {taken[0]} that training would overwrite. {_ADVICE}.")
-    if not resume and checkpoints.sealed_steps(folder):
+    if not resume and checkpoints.complete_steps(folder):
         raise InputError(f"{folder} holds checkpoints of an unfinished run. {_ADVICE}, or set train.resume=true.")
 
 
 def begun_recipe(folder: Path, kind: type[SectionT]) -> SectionT | None:
     """The recipe of the run in a folder, if that run has saved anything to go on from."""
-    if not _is_run(folder) or not (checkpoints.sealed_steps(folder) or (folder / METRICS_FILE).exists()):
+    if not _is_run(folder) or not (checkpoints.complete_steps(folder) or (folder / METRICS_FILE).exists()):
         return None
     return _stored_recipe(folder, kind)
 
 
-def begin(folder: Path, recipe: Section, fingerprint: Fingerprint, planned_steps: int) -> Start:
+def begin(folder: Path, recipe: Section, fingerprint: Fingerprint, planned_steps: int, rejects: Rejects) -> Start:
     """Find where the run starts, and mark the folder as unfinished unless nothing is left to do."""
-    if (checkpoint := checkpoints.newest_whole(folder)) is not None:
+    if (checkpoint := checkpoints.newest_complete(folder)) is not None:
         fingerprint.check(checkpoint)
     changed = _changed_keys(folder, recipe) if _is_run(folder) else []
     if (folder / METRICS_FILE).exists():
@@ -72,7 +77,7 @@ def begin(folder: Path, recipe: Section, fingerprint: Fingerprint, planned_steps
             draft.unlink()
     (folder / METRICS_FILE).unlink(missing_ok=True)
     write_yaml(folder / RECIPE_FILE, recipe.model_dump(mode="json"), _RECIPE_HEADING)
-    rejects.save_in(folder)
+    rejects.save(folder / IN_FOLDER)
     return Start(checkpoint)
 
 

@@ -1,35 +1,36 @@
 """Supervised tuning of a language model on worked solutions, with TRL's `SFTTrainer`. Only solutions carry loss."""
 
 import logging
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
-from torch import nn
 from transformers import PreTrainedTokenizerBase
 from trl.trainer.sft_config import SFTConfig
 from trl.trainer.sft_trainer import SFTTrainer
 
-from prmtrain import ranks
 from prmtrain.config.recipe import SFTDataSection, SFTRecipe
 from prmtrain.config.section import flatten
-from prmtrain.data.read import describe_counts
-from prmtrain.data.solutions import read_solutions
-from prmtrain.data.split import hold_out, problem_key, problems_of
+from prmtrain.data.holdout import hold_out, overlap, problems_of, text_key
+from prmtrain.data.ledger import Ledger, describe_counts
+from prmtrain.data.sources import TRAINING_SPLITS, VALIDATION_SPLITS, list_source
 from prmtrain.encoding.pieces import PieceTokenizer
 from prmtrain.encoding.templates import chat_text
-from prmtrain.errors import InputError
-from prmtrain.model.architecture import available_heads
-from prmtrain.model.hardware import explaining_memory
-from prmtrain.training import backend, fingerprint, run_folder
+from prmtrain.errors import InputError, counted
+from prmtrain.model.architecture import is_language_model
+from prmtrain.runtime import ranks
+from prmtrain.runtime.digests import digest_of_bytes
+from prmtrain.runtime.hardware import explaining_memory
+from prmtrain.training import checkpoints, distributed, run_folder
 from prmtrain.training.arguments import RunArguments, training_arguments, warn_of_idle_devices
-from prmtrain.training.corpus import list_sources, overlapping_problems
-from prmtrain.training.fit import Hooks, build, fit
-from prmtrain.training.report import list_names
+from prmtrain.training.checkpoints import Fingerprint
+from prmtrain.training.fit import build, fit
+from prmtrain.training.process import process_restored
 from prmtrain.training.resolve import max_length, model_source
 from prmtrain.training.resumable import ResumableTrainer
+from prmtrain.training.sft_data import read_solutions
+from prmtrain.training.summaries import list_names
 from prmtrain.types import Trace
 
 logger = logging.getLogger(__name__)
@@ -64,13 +65,6 @@ class _Trainer(ResumableTrainer, SFTTrainer):
         inputs: dict[str, Any] = self.data_collator([e.row() for e in [self._examples[at] for at in items] or [filler]])
         return inputs
 
-    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *given: Any, **named: Any) -> Any:
-        own = inputs.pop("pass", None)
-        loss = SFTTrainer.compute_loss(self, model, inputs, *given, **named)
-        if own is not None:
-            self.watch(loss, own)
-        return loss
-
     def evaluate(self, *given: Any, **named: Any) -> dict[str, float]:
         metrics: dict[str, float] = super().evaluate(*given, **named)
         self.eval_metrics = {"eval_loss": metrics["eval_loss"]}
@@ -84,8 +78,9 @@ class _Trainer(ResumableTrainer, SFTTrainer):
 
 
 @explaining_memory("Lower train.rows_per_pass or data.max_length, or set train.activation_checkpointing=true.")
-def tune(recipe: SFTRecipe) -> dict[str, Any] | None:
-    """Tune and save. Only the main process of a run that finishes gets the metrics."""
+@process_restored()
+def tune(recipe: SFTRecipe) -> dict[str, Any]:
+    """Tune a language model and save it. Returns the content of `metrics.json`."""
     fixed = {"dataset_kwargs": {"skip_prepare_dataset": True}, "max_length": None, "prediction_loss_only": True}
     metrics = ["loss"] if recipe.data.evaluates else []
     arguments = training_arguments(recipe.train, _Arguments, metrics=metrics, schema=SFTRecipe, **fixed)
@@ -93,12 +88,13 @@ def tune(recipe: SFTRecipe) -> dict[str, Any] | None:
         raise InputError("data.train is required: a file, a glob, a Hub id or a list of them.")
     ranks.on_main(lambda: run_folder.check_free(Path(str(arguments.output_dir)), resume=recipe.train.resume))
     source = model_source(recipe.model)
-    if source.spec is not None or "label_token" not in available_heads(source.config):
+    if source.spec is not None or not is_language_model(source.config):
         raise InputError(f"{source.name} is not a plain causal language model, which supervised tuning needs.")
     data = recipe.data.model_copy(update={"max_length": max_length(recipe.data.max_length, source)})
     recipe, tokenizer = recipe.model_copy(update={"data": data}), source.tokenizer
-    train, held_out, summary = ranks.on_main(lambda: _prepare(data, tokenizer))
-    logger.info("Training data: %d solutions (%s).", len(train), describe_counts(summary["counts"]))
+    ledger = Ledger(data.on_invalid)
+    train, held_out, summary = ranks.on_main(lambda: _prepare(data, tokenizer, ledger))
+    logger.info("Training data: %s (%s).", counted(len(train), "solution"), describe_counts(summary["counts"]))
 
     rows = source.config.get_text_config().vocab_size
     for example in (*train, *held_out):
@@ -108,37 +104,38 @@ def tune(recipe: SFTRecipe) -> dict[str, Any] | None:
     warn_of_idle_devices(arguments, recipe.train.BATCH_KEY)
 
     options = recipe.model.model_dump(include={"attn_implementation", "dropout"})
-    options["device"] = None if backend.shards_weights(arguments) else arguments.device
-    model = source.model(None, dtype=backend.weights_dtype(recipe.model, arguments), seed=arguments.seed, **options)
+    options["device"] = None if distributed.shards_weights(arguments) else arguments.device
+    model = source.model(
+        None, dtype=distributed.weights_dtype(recipe.model, source, arguments), seed=arguments.seed, **options
+    )
     if arguments.ddp_find_unused_parameters is None:
-        arguments.ddp_find_unused_parameters = backend.may_skip_weights(model.config)
+        arguments.ddp_find_unused_parameters = distributed.may_skip_weights(model.config)
     same = {
-        fingerprint.ROWS: fingerprint.digest(repr((e.prompt, e.solution)).encode() for e in train),
+        checkpoints.ROWS: digest_of_bytes(repr((e.prompt, e.solution)).encode() for e in train),
         "train.rows_per_step": recipe.train.rows_per_step,
         "model.layers": recipe.model.layers,
     }
     causes = flatten(recipe.model_dump(include={"data": {"chat", "max_length", "eval_fraction", "seed"}}))
-    run = fingerprint.of_run(arguments, source, same, causes)
+    run = Fingerprint.of(arguments, source, same, causes)
     trainer = build(lambda: _Trainer(train, held_out, model=model, args=arguments, processing_class=tokenizer))
-    result = fit(trainer, recipe, run, summary, Hooks())
-    return result if ranks.index() == 0 else None
+    trainer.summary = summary
+    return fit(trainer, recipe, run, ledger.rejects)
 
 
 def _prepare(
-    data: SFTDataSection, tokenizer: PreTrainedTokenizerBase
+    data: SFTDataSection, tokenizer: PreTrainedTokenizerBase, ledger: Ledger
 ) -> tuple[list[_Example], list[_Example], dict[str, Any]]:
     if tokenizer.eos_token is None:
         raise InputError("the tokenizer has no end-of-text token, so the model could not learn to stop.")
     if data.chat and not tokenizer.chat_template:
         raise InputError("data.chat is set, but the tokenizer has no chat template.")
-    counts: Counter[str] = Counter()
     train, held = (
-        [trace for listing in listings for trace in read_solutions(listing, counts, data.on_invalid)]
-        for listings in list_sources(data.train, data.eval)
+        [trace for source in sources for trace in read_solutions(list_source(source, splits), ledger)]
+        for sources, splits in ((data.train, TRAINING_SPLITS), (data.eval, VALIDATION_SPLITS))
     )
     moved = hold_out(problems_of(train), data.eval_fraction, data.seed)
-    held += [trace for trace in train if problem_key(trace) in moved]
-    train = [trace for trace in train if problem_key(trace) not in moved]
+    held += [trace for trace in train if text_key(trace.problem) in moved]
+    train = [trace for trace in train if text_key(trace.problem) not in moved]
 
     start = [] if data.chat else PieceTokenizer(tokenizer).bos_ids()
 
@@ -146,7 +143,7 @@ def _prepare(
         examples = [_example(trace, tokenizer, start, chat=data.chat) for trace in traces]
         # A solution that is cut would teach the model not to finish.
         kept = [e for e in examples if len(e.prompt) + len(e.solution) <= (data.max_length or 0)]
-        counts[f"overlong_{name}_solutions_dropped"] += len(examples) - len(kept)
+        ledger.drop(f"overlong_{name}_solutions_dropped", len(examples) - len(kept))
         if traces and not kept:
             raise InputError(f"every {name} solution is longer than data.max_length, {data.max_length} tokens.")
         return kept
@@ -156,8 +153,8 @@ def _prepare(
         "problems": len(problems_of(train)),
         "solutions": len(examples),
         "supervised_tokens": sum(len(example.solution) for example in examples),
-        "overlapping_problems": overlapping_problems(problems_of(train), problems_of(held)),
-        "counts": dict(+counts),
+        "overlapping_problems": overlap(problems_of(train), problems_of(held), ledger),
+        "counts": dict(+ledger.counts),
     }
     return examples, held_examples, summary
 

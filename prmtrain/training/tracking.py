@@ -15,9 +15,11 @@ from transformers.integrations.integration_utils import (
     WandbLogModel,
 )
 
-from prmtrain import ranks
+from prmtrain import compat
+from prmtrain.config.load import LOG_FILE
 from prmtrain.errors import InputError, first_line
-from prmtrain.files import LOG_FILE, open_output, write_row
+from prmtrain.runtime import ranks
+from prmtrain.runtime.files import open_output, write_row
 
 LOG_FORMAT_VERSION = 1
 _TABLE = "scored_examples"
@@ -31,7 +33,11 @@ def wandb_run(arguments: TrainingArguments, earlier: str | None) -> Iterator[str
         return
     import wandb
 
+    callers = wandb.run  # a run that the calling program began is used, and left open
+
     def start() -> str:
+        if callers is not None:
+            return str(callers.id)
         resumed: dict[str, Any] = {"id": earlier, "resume": "allow"} if earlier else {}
         project = os.environ.get("WANDB_PROJECT", arguments.project)
         try:
@@ -44,8 +50,12 @@ def wandb_run(arguments: TrainingArguments, earlier: str | None) -> Iterator[str
     try:
         yield name
         code = 0
+    except SystemExit:  # stopped, to be resumed
+        code = 0
+        raise
     finally:
-        wandb.finish(exit_code=code)
+        if callers is None:
+            wandb.finish(exit_code=code)
 
 
 def summarise(metrics: dict[str, Any], arguments: TrainingArguments) -> None:
@@ -65,9 +75,9 @@ class HoldBackModel(TrainerCallback):
         self._trainer = trainer
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        for callback in self._trainer.callback_handler.callbacks:
+        for callback in compat.callbacks_of(self._trainer):
             if isinstance(callback, WandbCallback):
-                callback._log_model = WandbLogModel.FALSE
+                compat.stop_wandb_upload(callback)
 
 
 def upload_model(folder: Path, files: Sequence[Path], arguments: TrainingArguments) -> None:
@@ -87,7 +97,7 @@ def log_table(trainer: Trainer, rows: Sequence[dict[str, Any]]) -> None:
     if ranks.index() != 0:
         return
     columns, data, step = list(rows[0]), [list(row.values()) for row in rows], trainer.state.global_step
-    for callback in trainer.callback_handler.callbacks:
+    for callback in compat.callbacks_of(trainer):
         if isinstance(callback, WandbCallback):
             import wandb
 

@@ -2,13 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from prmtrain.config.recipe import PRM800KOptions, Source
+from prmtrain.config.registry import FORMATS
 from prmtrain.data.fields import COMMON, fold
 from prmtrain.data.labels import Scale, word_label
+from prmtrain.data.ledger import Ledger
 from prmtrain.data.messages import text_of
 from prmtrain.data.rows import Row
 from prmtrain.data.steps import split_solution
@@ -20,9 +21,15 @@ _MISSING = object()
 STEP_LISTS = ("steps", "solution_steps", "completions")
 
 
-class Reader(ABC):
-    """Reads the rows of one file, in order."""
+class Format(ABC):
+    """Turns the rows of one file into traces, in order.
 
+    A subclass sets `name` and `fields`, and implements `read`. Defining it registers it: rows that have its fields are
+    then detected as this format, and a source's `format` can name it.
+    """
+
+    name: ClassVar[str]
+    precedence: ClassVar[int] = 100  # of two formats that fit a row equally well, the lower wins
     fields: ClassVar[tuple[str, ...]]  # those that identify the format
     optional_labels: ClassVar[str | None] = None  # the one among them that unlabelled rows lack
     roles: ClassVar[Mapping[str, str]] = {}  # those that synonyms may stand for, as "problem", "steps" or "labels"
@@ -31,9 +38,13 @@ class Reader(ABC):
     passed_on: ClassVar[tuple[str, ...]] = ()  # those among them that stay in a trace's `extra`
     unless: ClassVar[tuple[str, ...]] = ()  # a row that has one of these is in another format
 
-    def __init__(self, options: PRM800KOptions, counts: Counter[str], scale: Scale, source: Source) -> None:
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            FORMATS.add(cls)
+
+    def __init__(self, options: PRM800KOptions, ledger: Ledger, scale: Scale, source: Source) -> None:
         self.options = options
-        self.counts = counts
+        self.ledger = ledger
         self.scale = scale
         self.source = source
         self._known = {*self.fields, *self.optional, *COMMON}.difference(self.passed_on)
@@ -56,17 +67,17 @@ class Reader(ABC):
 
     def problem(self, row: Row) -> str:
         problem = row.fields[self.fields[0]]
-        return problem if type(problem) is str else text_of(problem, self.fields[0], "user", self.counts)
+        return problem if type(problem) is str else text_of(problem, self.fields[0], "user", self.ledger)
 
     def steps(self, row: Row) -> list[Any]:
         """From a list of strings or of the assistant's messages, or from one string."""
         key = self.fields[1]
         if isinstance(steps := row.fields[key], str):
-            return split_solution(steps, self.source.step_separator, self.counts)
+            return split_solution(steps, self.source.step_separator, self.ledger)
         if type(steps) is not list:
             raise InputError(f"{key!r} must be a list, not {'null' if steps is None else brief(steps)}")
         if steps and type(steps[0]) in (dict, list):
-            return [text_of(step, f"{key}[{place}]", "assistant", self.counts) for place, step in enumerate(steps)]
+            return [text_of(step, f"{key}[{place}]", "assistant", self.ledger) for place, step in enumerate(steps)]
         return steps
 
     def trace(self, row: Row, problem: str, steps: Sequence[str], labels: Sequence[Label]) -> Trace:

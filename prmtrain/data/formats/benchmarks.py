@@ -5,15 +5,17 @@ from dataclasses import replace
 from typing import ClassVar
 
 from prmtrain.data.fields import fold
-from prmtrain.data.formats.base import Reader, answer_text, get, get_integer
+from prmtrain.data.formats.base import Format, answer_text, get, get_integer
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief
 from prmtrain.types import Label, Trace
 
 
-class BigBenchMistakeReader(Reader):
+class BigBenchMistakeFormat(Format):
     """`mistake_index` is the first wrong step, from 0, or null. Nothing is known of the steps after it."""
 
+    name = "bigbench_mistake"
+    precedence = 7
     fields = ("input", "steps", "mistake_index")
     roles: ClassVar = {"input": "problem"}
     optional = ("target",)
@@ -36,9 +38,11 @@ class BigBenchMistakeReader(Reader):
         return [trace if gold is None else replace(trace, gold_answer=gold, correct=trace.answer == gold)]
 
 
-class PRMBenchReader(Reader):
+class PRMBenchFormat(Format):
     """`error_steps` counts from 1 and may name several steps. All the others are correct."""
 
+    name = "prmbench"
+    precedence = 8
     fields = ("modified_question", "modified_process", "error_steps")
     optional = passed_on = ("idx", "classification")
 
@@ -50,7 +54,7 @@ class PRMBenchReader(Reader):
         wrong = set(errors)
         labels = [number not in wrong for number in range(1, len(steps) + 1)]
         trace = self.trace(row, self.problem(row), steps, labels)
-        self.counts["error_steps_past_the_end_ignored"] += sum(error > len(steps) for error in errors)
+        self.ledger.count("error_steps_past_the_end_ignored", sum(error > len(steps) for error in errors))
         if "id" not in fields and "idx" in fields:  # `idx` repeats across classes
             trace = replace(trace, id=f"{fields.get('classification')}_{fields['idx']}")
         return [trace]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from prmtrain.data.formats.base import STEP_LISTS, Reader, get
+from prmtrain.data.formats.base import STEP_LISTS, Format, get
 from prmtrain.data.formats.first_step import separate_problem, unnumbered
 from prmtrain.data.labels import word_label
 from prmtrain.data.messages import turns
@@ -13,9 +13,11 @@ from prmtrain.types import Label, Trace
 _PROBLEM, _TASK, _SOLUTION = "** Problem **\n", "\n\n** Task **\n", "\n\n** Sotluion **\n"  # FoVer's spelling
 
 
-class RLHFlowReader(Reader):
+class RLHFlowFormat(Format):
     """The first turn is FoVer's if it has FoVer's headings, whatever the field is called."""
 
+    name = "rlhflow"
+    precedence = 16
     fields = ("conversations",)
     optional = ("messages_for_prediction",)  # the same text again
     unless = STEP_LISTS
@@ -29,14 +31,14 @@ class RLHFlowReader(Reader):
         if opening := fover_opening(texts[0]):
             problem, steps = opening[0], [opening[2], *texts[1:]]
         else:
-            problem, first, _ = separate_problem(texts[:1], labels[:1], self.counts, guess=True)
+            problem, first, _ = separate_problem(texts[:1], labels[:1], self.ledger, guess=True)
             steps = [*first, *map(unnumbered, texts[1:])]
         return [self.trace(row, problem, steps, labels)]
 
     def _exchanges(self, row: Row) -> tuple[list[str], list[Label]]:
         """A last step that has no reply is unlabelled."""
         key = self.fields[0]
-        found = turns(get(row.fields, key, list), key, self.counts)
+        found = turns(get(row.fields, key, list), key, self.ledger)
         if not found or any(role != ("user", "assistant")[place % 2] for place, (role, _) in enumerate(found)):
             raise InputError(
                 f"in {key!r} the user and the assistant must take turns, not {brief([r for r, _ in found])}"
@@ -52,7 +54,9 @@ class RLHFlowReader(Reader):
         return [text for _, text in found[::2]], labels + [None] * (len(found) % 2)
 
 
-class FoVerConversationReader(RLHFlowReader):
+class FoVerConversationFormat(RLHFlowFormat):
+    name = "fover_conversation"
+    precedence = 17
     fields = ("messages",)
 
 

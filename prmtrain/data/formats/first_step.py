@@ -1,8 +1,8 @@
 """Where the problem ends, in formats that join it to the first step. No label moves, wherever the cut falls."""
 
 import re
-from collections import Counter
 
+from prmtrain.data.ledger import Ledger
 from prmtrain.errors import InputError
 from prmtrain.types import Label
 
@@ -18,11 +18,11 @@ def unnumbered(step: str) -> str:
 
 
 def separate_problem(
-    parts: list[str], labels: list[Label], counts: Counter[str], *, guess: bool
+    parts: list[str], labels: list[Label], ledger: Ledger, *, guess: bool
 ) -> tuple[str, list[str], list[Label]]:
     """The problem, steps and labels of texts that each end at a label. `guess` lets any sentence end the problem."""
-    stray, start = _first_heading(parts, guess) or (0, _end_of_problem(parts[0], counts, guess))
-    counts["stray_labels_in_question_dropped"] += stray
+    stray, start = _first_heading(parts, guess) or (0, _end_of_problem(parts[0], ledger, guess))
+    ledger.drop("stray_labels_in_question_dropped", stray)
     problem = "".join(parts[:stray]) + parts[stray][:start]
     return problem.strip(), [*map(unnumbered, (parts[stray][start:], *parts[stray + 1 :]))], labels[stray:]
 
@@ -43,16 +43,16 @@ def _first_heading(parts: list[str], guess: bool) -> tuple[int, int] | None:
     return None
 
 
-def _end_of_problem(text: str, counts: Counter[str], guess: bool) -> int:
+def _end_of_problem(text: str, ledger: Ledger, guess: bool) -> int:
     searched = text.rstrip()[:-1] if guess else text  # something must be left for the step
     mark, blank = searched.rfind("?"), searched.rfind("\n\n") if guess else -1
     if mark > blank:
-        counts["questions_ended_at_question_mark"] += 1
+        ledger.count("questions_ended_at_question_mark")
         return mark + 1
     if blank > 0:
-        counts["questions_ended_at_blank_line"] += 1
+        ledger.count("questions_ended_at_blank_line")
         return blank
     if guess and (sentence := _SENTENCE_END.search(text)):
-        counts["questions_ended_after_first_sentence"] += 1
+        ledger.count("questions_ended_after_first_sentence")
         return sentence.end()
     raise InputError("cannot tell where the question ends: it has neither 'Step 1:' nor a question mark")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import ClassVar
 
-from prmtrain.data.formats.base import STEP_LISTS, Reader, get
+from prmtrain.data.formats.base import STEP_LISTS, Format, get
 from prmtrain.data.formats.first_step import MARKER, separate_problem, unnumbered
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief
@@ -14,7 +14,7 @@ _MARKER = re.compile(rf"(?<![\u0400-\u04ff]){MARKER}(?![\u0400-\u04ff])")  # not
 _OPENR_TAG = "\n" * 5
 
 
-class _MarkedReader(Reader):
+class _MarkedFormat(Format):
     def cut(self, row: Row, key: str, marker: str) -> tuple[list[str], list[Label]]:
         """The steps and their labels. Text after the last marker is a step too, which may lack a label."""
         text, given = get(row.fields, key, str), get(row.fields, self.fields[-1], list)
@@ -31,9 +31,11 @@ class _MarkedReader(Reader):
         return parts, [*self.scale.read(given), *[None] * (len(parts) - len(given))]
 
 
-class OpenRLHFReader(_MarkedReader):
+class OpenRLHFFormat(_MarkedFormat):
     """`input` holds the problem too."""
 
+    name = "openrlhf"
+    precedence = 15
     fields = ("input", "value")
     roles: ClassVar = {"value": "labels"}
     scaled = "value"
@@ -44,13 +46,15 @@ class OpenRLHFReader(_MarkedReader):
         return own["value"] is list
 
     def read(self, row: Row) -> list[Trace]:
-        problem, steps, labels = separate_problem(*self.cut(row, "input", MARKER), self.counts, guess=True)
+        problem, steps, labels = separate_problem(*self.cut(row, "input", MARKER), self.ledger, guess=True)
         return [self.trace(row, problem, steps, labels)]
 
 
-class OpenRReader(_MarkedReader):
+class OpenRFormat(_MarkedFormat):
     """OpenR's own files have either marker."""
 
+    name = "openr"
+    precedence = 14
     fields = ("question", "process", "label")
     roles: ClassVar = {"question": "problem", "label": "labels"}
     scaled = "label"

@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 
-from prmtrain.data.formats.base import Reader, get
+from prmtrain.data.formats.base import Format, get
 from prmtrain.data.formats.first_step import MARKER, separate_problem
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError
 from prmtrain.types import Label, Trace
 
 
-class MathShepherdReader(Reader):
+class MathShepherdFormat(Format):
+    name = "math_shepherd"
+    precedence = 6
     fields = ("input", "label")
 
     @staticmethod
@@ -24,7 +26,7 @@ class MathShepherdReader(Reader):
             labels.append(None)
         else:
             parts.pop()
-        return [self.trace(row, *separate_problem(parts, labels, self.counts, guess=False))]
+        return [self.trace(row, *separate_problem(parts, labels, self.ledger, guess=False))]
 
 
 def _split(text: str, labelled: str) -> tuple[list[str], list[Label]]:

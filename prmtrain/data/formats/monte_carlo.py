@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from prmtrain.data.formats.base import STEP_LISTS, Reader, answer_text, get, member
+from prmtrain.data.formats.base import STEP_LISTS, Format, answer_text, get, member
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief
 from prmtrain.types import Trace
@@ -25,7 +25,7 @@ class _Node:
     children: list["_Node"] = field(default_factory=list)
 
 
-class _TreeReader(Reader):
+class _TreeFormat(Format):
     fields = ("question", "reasoning_steps")
     roles: ClassVar = {"question": "problem"}
     optional = ("final_answer",)
@@ -50,12 +50,15 @@ class _TreeReader(Reader):
                 name = f"{shared.id}/{len(traces)}"
                 traces.append(replace(shared, steps=steps, labels=labels, id=name, gold_answer=gold))
                 labels = [None] * len(steps)
-        self.counts["rows_without_steps"] += not traces
+        self.ledger.count("rows_without_steps", not traces)
         return traces
 
 
-class PrefixReader(_TreeReader):
+class PrefixFormat(_TreeFormat):
     """Each prefix starts with the question. Its last step is what it adds to the longest other prefix in it."""
+
+    name = "math_aps"
+    precedence = 18
 
     @staticmethod
     def fits(own: Mapping[str, type], row: Mapping[str, type]) -> bool:
@@ -74,7 +77,7 @@ class PrefixReader(_TreeReader):
             if not text.startswith(problem.rstrip()):
                 raise InputError(f"{within}.solution_prefix does not start with the question")
             if text == problem.rstrip():
-                self.counts["values_of_the_bare_problem_dropped"] += value is not None
+                self.ledger.drop("values_of_the_bare_problem_dropped", value is not None)
             else:
                 texts.append(text)
                 nodes.append(_Node("", value))
@@ -84,8 +87,11 @@ class PrefixReader(_TreeReader):
         return root.children
 
 
-class NestedReader(_TreeReader):
+class NestedFormat(_TreeFormat):
     """Each node holds its own step, and the root the question."""
+
+    name = "math_aps_tree"
+    precedence = 19
 
     @staticmethod
     def fits(own: Mapping[str, type], row: Mapping[str, type]) -> bool:
@@ -100,7 +106,7 @@ class NestedReader(_TreeReader):
             waiting += [(node.children, child, f"{within}.children[{place}]") for place, child in enumerate(children)]
         if top[0].step not in ("", problem.strip()):
             return top
-        self.counts["values_of_the_bare_problem_dropped"] += top[0].value is not None
+        self.ledger.drop("values_of_the_bare_problem_dropped", top[0].value is not None)
         return top[0].children
 
 

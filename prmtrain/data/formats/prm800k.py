@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from prmtrain.data.formats.base import Reader, answer_text, get, get_integer, member
+from prmtrain.data.formats.base import Format, answer_text, get, get_integer, member
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError
 from prmtrain.types import Label, Trace
@@ -25,7 +25,9 @@ class _Candidate:
     flagged: bool = False
 
 
-class RawReader(Reader):
+class RawFormat(Format):
+    name = "prm800k"
+    precedence = 4
     fields = ("question", "label")
     optional = ("is_quality_control_question", "is_initial_screening_question")
 
@@ -39,20 +41,20 @@ class RawReader(Reader):
         steps = get(verdict, "steps", list, within="label")
         levels = [_level(step, index, generated) for index, step in enumerate(steps)]
         if self._drops(row.fields, verdict):
-            self.counts["labels_in_dropped_rows"] += sum(c.label is not None for level, _ in levels for c in level)
+            self.ledger.drop("labels_in_dropped_rows", sum(c.label is not None for level, _ in levels for c in level))
             return []
         while levels and not levels[-1][0]:
             levels.pop()
         if not levels:
-            self.counts["rows_without_steps"] += 1
+            self.ledger.count("rows_without_steps")
             return []
         for index, (_, followed) in enumerate(levels[:-1]):
             if followed is None:
                 raise InputError(f"label.steps[{index}] has no chosen completion, yet later steps follow it")
         # The release does not say what this field of a human-written step means.
         written = [human for step in steps if isinstance(human := member(step, "human_completion"), dict)]
-        self.counts["corrected_ratings_not_used"] += sum(
-            member(human, "corrected_rating") is not None for human in written
+        self.ledger.count(
+            "corrected_ratings_not_used", sum(member(human, "corrected_rating") is not None for human in written)
         )
 
         path: list[_Candidate] = []
@@ -79,14 +81,18 @@ class RawReader(Reader):
         }
         kinds = [kind for kind in applies if applies[kind]]
         dropping = [kind for kind in kinds if getattr(self.options, kind) == "drop"]
-        self.counts.update([f"{dropping[0]}_rows_dropped"] if dropping else [f"{kind}_rows_kept" for kind in kinds])
-        return bool(dropping)
+        if dropping:
+            self.ledger.drop(f"{dropping[0]}_rows_dropped")
+            return True
+        for kind in kinds:
+            self.ledger.count(f"{kind}_rows_kept")
+        return False
 
     def _apply_flag(self, candidate: _Candidate) -> _Candidate:
         if not candidate.flagged:
             return candidate
         keep = self.options.flagged == "keep"
-        self.counts["flagged_steps_kept" if keep else "flagged_steps_unlabelled"] += 1
+        self.ledger.count("flagged_steps_kept" if keep else "flagged_steps_unlabelled")
         return candidate if keep else replace(candidate, label=None)
 
     def _unrated_tail(self, path: list[_Candidate], generated: list[str]) -> list[_Candidate]:
@@ -94,8 +100,11 @@ class RawReader(Reader):
         tail = generated[len(path) :]
         continues_path = [step.text for step in path] == generated[: len(path)]
         keep = self.options.unrated_tail == "keep" and continues_path
-        self.counts["unrated_tail_steps_kept" if keep else "unrated_tail_steps_dropped"] += len(tail)
-        return [_Candidate(text, None) for text in tail] if keep else []
+        if not keep:
+            self.ledger.drop("unrated_tail_steps_dropped", len(tail))
+            return []
+        self.ledger.count("unrated_tail_steps_kept", len(tail))
+        return [_Candidate(text, None) for text in tail]
 
 
 def _level(step: Any, index: int, generated: list[str]) -> tuple[list[_Candidate], int | None]:
@@ -150,9 +159,11 @@ def _with_outcome(trace: Trace, answer: str | None) -> Trace:
     return replace(trace, answer=answer, correct=answer == trace.gold_answer or verdict)
 
 
-class CandidateReader(Reader):
+class CandidateFormat(Format):
     """Preferred rows that continue one another are joined. In any other order, each label still counts once."""
 
+    name = "prm800k_candidates"
+    precedence = 5
     fields = ("instruction", "responses", "next_response", "rating")
     roles: ClassVar = {"instruction": "problem"}
     optional = ("is_human_response", "is_solution", "is_preferred_response")
@@ -180,9 +191,11 @@ class CandidateReader(Reader):
         return [] if self._path is None else [self._path]
 
 
-class FlatReader(Reader):
+class FlatFormat(Format):
     """Rating stops at the first error, which `first_error` counts from 1. The steps after it are unlabelled."""
 
+    name = "prm800k_flat"
+    precedence = 13
     fields = ("problem", "steps", "ratings", "first_error")
     roles: ClassVar = {"problem": "problem"}
     optional = ("truth",)

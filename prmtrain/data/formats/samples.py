@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from prmtrain.data.fields import fold
-from prmtrain.data.formats.base import STEP_LISTS, Reader, answer_text, get
+from prmtrain.data.formats.base import STEP_LISTS, Format, answer_text, get
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief
 from prmtrain.types import Trace
@@ -15,15 +15,17 @@ def require_steps(traces: Iterable[Trace], name: str) -> None:
         raise InputError(f"{name} has {stepless:,} samples without steps, which no model can score.")
 
 
-class PRM800KScoredReader(Reader):
+class PRM800KScoredFormat(Format):
     """PRM800K's scored samples cut down to their scores. With their steps, they are traces."""
 
+    name = "prm800k_scored"
+    precedence = 12
     fields = ("problem", "is_correct")
     unless = ("steps", "solution_steps")
 
     def read(self, row: Row) -> list[Trace]:
         if not (steps := get(row.fields, "steps", list, optional=True)):
-            self.counts["samples_without_steps"] += 1
+            self.ledger.count("samples_without_steps")
         fields = row.fields
         extra = {key: value for key, value in fields.items() if key not in ("problem", "steps", "answer", "id")}
         name, answer = fields.get("id") or row.default_id, answer_text(fields, "answer")
@@ -32,7 +34,7 @@ class PRM800KScoredReader(Reader):
         ]
 
 
-class _ManyReader(Reader):
+class _ManyFormat(Format):
     """Each row holds a problem and all its samples."""
 
     def sample(self, row: Row, name: object, steps: list[str], extra: dict[str, Any], **known: Any) -> Trace:
@@ -46,9 +48,11 @@ class _ManyReader(Reader):
         )
 
 
-class SearchAndLearnReader(_ManyReader):
+class SearchAndLearnFormat(_ManyFormat):
     """Steps end at blank lines, as they did for the scores, so a chat header counts as a step."""
 
+    name = "search_and_learn"
+    precedence = 9
     fields = ("problem", "completions", "scores")
 
     def read(self, row: Row) -> list[Trace]:
@@ -62,9 +66,11 @@ class SearchAndLearnReader(_ManyReader):
         return traces
 
 
-class QwenSamplesReader(_ManyReader):
+class QwenSamplesFormat(_ManyFormat):
     """Qwen2.5-Math's evaluation output: `score` is each sample's outcome, and `pred_score` a reward model's logit."""
 
+    name = "qwen_samples"
+    precedence = 10
     fields = ("question", "response", "pred", "score")
     optional = ("pred_score", "gt")
 
@@ -95,9 +101,11 @@ class QwenSamplesReader(_ManyReader):
         return key != "gt" and super().passes_on(key)
 
 
-class GSM8KSolutionsReader(_ManyReader):
+class GSM8KSolutionsFormat(_ManyFormat):
     """GSM8K's model solutions: one object for each generator. Every line is a step, and the last reads `A: ...`."""
 
+    name = "gsm8k_solutions"
+    precedence = 11
     fields = ("question", "ground_truth")
 
     @staticmethod

@@ -6,7 +6,7 @@ from types import NoneType
 from typing import Any, ClassVar
 
 from prmtrain.data.fields import LABELS, fold
-from prmtrain.data.formats.base import Reader, get, get_integer
+from prmtrain.data.formats.base import Format, get, get_integer
 from prmtrain.data.labels import word_label
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError
@@ -15,7 +15,7 @@ from prmtrain.types import TRACE_FORMAT_VERSION, Label, Trace
 _TELLING_ROWS = 5  # fewer say little about what a column holds
 
 
-class _ListReader(Reader):
+class _ListFormat(Format):
     """`fields` names the problem, the steps and the labels."""
 
     def read(self, row: Row) -> list[Trace]:
@@ -24,7 +24,9 @@ class _ListReader(Reader):
         return [self.trace(row, self.problem(row), self.steps(row), labels)]
 
 
-class TraceReader(_ListReader):
+class TraceFormat(_ListFormat):
+    name = "trace"
+    precedence = 0
     fields = ("problem", "steps", "labels")
     optional_labels = scaled = "labels"
     roles: ClassVar = {"problem": "problem", "steps": "steps", "labels": "labels"}
@@ -34,30 +36,36 @@ class TraceReader(_ListReader):
         if version is not None and version > TRACE_FORMAT_VERSION:
             raise InputError(f"the row has format version {version}, from a newer prmtrain. Upgrade prmtrain")
         if row.fields["steps"] == [] and "is_correct" in row.fields:  # one of PRM800K's scored samples
-            self.counts["samples_without_steps"] += 1
+            self.ledger.count("samples_without_steps")
             row = replace(row, fields=row.fields | {"steps": [""]})
         return super().read(row)
 
 
-class TRLReader(_ListReader):
+class TRLFormat(_ListFormat):
     """With any other name for one of its fields, a row is read as a trace."""
 
+    name = "trl"
+    precedence = 3
     fields = ("prompt", "completions", "labels")
     optional_labels = scaled = "labels"
 
 
-class FoVerReader(_ListReader):
+class FoVerFormat(_ListFormat):
     """Despite the name `error_labels`, true means correct. Labels are local, so nothing is cut at an error."""
 
+    name = "fover"
+    precedence = 2
     fields = ("problem", "solution_steps", "error_labels")
     optional_labels = scaled = "error_labels"
     roles: ClassVar = {"problem": "problem"}
     optional = ("messages", "messages_for_prediction")  # the same text again, as a conversation
 
 
-class ProcessBenchReader(Reader):
+class ProcessBenchFormat(Format):
     """`label` is the first wrong step, from 0, or -1. Nothing is known of the steps after it."""
 
+    name = "processbench"
+    precedence = 1
     fields = ("problem", "steps", "label")
     roles: ClassVar = {"problem": "problem"}
     optional = ("final_answer_correct",)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from prmtrain.data.programs import Problem, program_id, read_problem
 from prmtrain.data.rows import Row
-from prmtrain.labelling.code.execute import Outcome, run_tests
 from prmtrain.labelling.code.mutations import Mutant, mutants
-from prmtrain.labelling.code.problems import Problem, read_problem
 from prmtrain.labelling.runner import Item, Labeller, Result
 from prmtrain.types import Label, Trace
+from prmtrain.verify.execute import Outcome, run_tests
 
 _MUTANT_LABELS: dict[str, Label] = {"passed": "neutral", "failed": False}
 _CORRECT = {"passed": True, "failed": False}
@@ -29,10 +29,7 @@ _PATIENCE = 10
 
 
 def code_item(row: Row) -> Item:
-    problem = read_problem(row.fields)
-    key = next((key for key in ("id", "task_id") if row.fields.get(key) is not None), None)
-    name = row.default_id if key is None else row.fields[key]
-    return Item(name, problem, row.origin)
+    return Item(program_id(row), read_problem(row.fields), row.origin)
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise, zip_longest
 from typing import Any
 
+from prmtrain.data.programs import parse
 from prmtrain.errors import InputError
-from prmtrain.labelling.code.problems import parse
 
 _SYMBOLS: dict[type[ast.AST], str] = {
     **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%", ast.Pow: "**"},

@@ -2,18 +2,20 @@
 
 import glob
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from prmtrain.data.formats.base import answer_text, get
+from prmtrain.data.ledger import Ledger
+from prmtrain.data.problems import row_id
 from prmtrain.data.rows import Row
-from prmtrain.errors import InputError, reject
-from prmtrain.files import read_text, user_path
+from prmtrain.errors import InputError
 from prmtrain.labelling.isabelle.theory import THEOREMS, Step, Theorem, read_steps, read_theory
 from prmtrain.labelling.runner import Item
-from prmtrain.labelling.stepwise import other_fields, row_id, row_trace
+from prmtrain.labelling.stepwise import other_fields, row_trace
+from prmtrain.runtime.files import user_path
+from prmtrain.runtime.text import read_text
 from prmtrain.types import Trace
 
 _FORMAL = re.compile(rf"^[ \t]*(?:theory|definition|fun|abbreviation|{'|'.join(THEOREMS)})\b", re.MULTILINE)
@@ -48,24 +50,23 @@ def theory_files(name: str) -> list[Path]:
     return theories
 
 
-def file_items(path: Path, counts: Counter[str], on_invalid: str) -> Iterator[Item]:
-    counts["files_read"] += 1
+def file_items(path: Path, ledger: Ledger) -> Iterator[Item]:
+    ledger.count("files_read")
     try:
-        theorems = _proved(read_text(path), counts)
+        theorems = _proved(read_text(path), ledger)
     except InputError as error:
-        reject(f"{path}: {error}.", on_invalid)
-        counts["invalid_files_skipped"] += 1
+        ledger.reject("invalid_files_skipped", f"{path}: {error}.")
         return
     for theorem in theorems:
         name = path.stem if len(theorems) == 1 else f"{path.stem}:{theorem.line}"
         yield Item(name, from_theorem(theorem, {}), f"{path}, line {theorem.line}")
 
 
-def formal_items(row: Row, counts: Counter[str]) -> list[Item]:
+def formal_items(row: Row, ledger: Ledger) -> list[Item]:
     """A row with a whole `theory`, or one of FoVer's, with the statement as its problem and the claims as its steps."""
     name = row_id(row)
     if row.fields.get("theory") is not None:
-        theorems = _proved(get(row.fields, "theory", str), counts)
+        theorems = _proved(get(row.fields, "theory", str), ledger)
         extra = other_fields(row, "theory")
         return [
             Item(name if len(theorems) == 1 else f"{name}/{at}", from_theorem(theorem, extra), row.origin)
@@ -108,11 +109,11 @@ def informal_item(row: Row) -> Item:
     return Item(row_id(row), trace, row.origin)
 
 
-def _proved(text: str, counts: Counter[str]) -> list[Theorem]:
+def _proved(text: str, ledger: Ledger) -> list[Theorem]:
     theorems = read_theory(text)
     if not (proved := [theorem for theorem in theorems if theorem.steps]):
         raise InputError("no theorem has a `proof ... qed` with steps in it")
-    counts["theorems_skipped_as_without_steps"] += len(theorems) - len(proved)
+    ledger.drop("theorems_skipped_as_without_steps", len(theorems) - len(proved))
     return proved
 
 

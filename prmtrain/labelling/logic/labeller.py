@@ -9,6 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 from prmtrain.data.formats.base import answer_text, get
+from prmtrain.data.problems import row_id
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief
 from prmtrain.labelling.logic import sampling
@@ -18,7 +19,7 @@ from prmtrain.labelling.logic.problems import ANSWERS, Problem, read_problem, wr
 from prmtrain.labelling.logic.proofs import Proof, parts_of, stated_answer
 from prmtrain.labelling.runner import Item, Labeller, Result
 from prmtrain.labelling.smt import Prover
-from prmtrain.labelling.stepwise import other_fields, row_id, row_trace
+from prmtrain.labelling.stepwise import other_fields, row_trace
 from prmtrain.labelling.verdicts import joined, labelled
 from prmtrain.policy import Policy, PolicySettings, Prompt
 from prmtrain.types import Trace

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from prmtrain.data.formats.base import get
+from prmtrain.data.problems import row_id
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief
-from prmtrain.files import read_text
 from prmtrain.labelling.planning import bundled
 from prmtrain.labelling.planning.text import check_pair, checked_pddl
 from prmtrain.labelling.runner import Item
-from prmtrain.labelling.stepwise import row_id
+from prmtrain.runtime.text import read_text
 from prmtrain.types import Trace
 
 _REPLACED = ("labels", "correct", "answer", "gold_answer", "labelling")  # a trace has its own use for these

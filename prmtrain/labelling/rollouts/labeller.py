@@ -11,15 +11,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from prmtrain.data.problems import Problem
 from prmtrain.errors import InputError, brief
-from prmtrain.evaluation.answers import Grader
 from prmtrain.labelling.rollouts.estimates import Estimate, labels_of, next_step
-from prmtrain.labelling.rollouts.outcomes import final_answer, is_right, stated_answer
-from prmtrain.labelling.rollouts.read import Problem
 from prmtrain.labelling.runner import Item, Labeller, Result
-from prmtrain.labelling.runner.contract import RECORD, digest
+from prmtrain.labelling.runner.contract import RECORD
 from prmtrain.policy import Completion, Policy, PolicySettings, Prompt
+from prmtrain.runtime.digests import digest
 from prmtrain.types import Trace
+from prmtrain.verify.answers import Grader
+from prmtrain.verify.outcomes import final_answer, is_right, stated_answer
 
 logger = logging.getLogger(__name__)
 

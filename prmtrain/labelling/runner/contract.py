@@ -1,10 +1,6 @@
 """What a labeller is given and what it gives back."""
 
-import dataclasses
-import hashlib
-import json
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -59,30 +55,3 @@ def require(extra: str, *modules: str) -> None:
             f"this needs {' and '.join(missing)}, from the {extra!r} extra. "
             f"""In prmtrain's folder, run: pip install ".[{extra}]\""""
         )
-
-
-def as_json(value: Any) -> str:
-    """The same text for equal values, in every process."""
-    return json.dumps(value, default=_plain)
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(as_json(value).encode()).hexdigest()
-
-
-def item_seeds(contents: Sequence[str], seed: int) -> Iterator[int]:
-    """An item's seed does not depend on its neighbours, except that copies of it differ."""
-    copies: Counter[str] = Counter()
-    for content in contents:
-        copies[content] += 1
-        yield int(digest([seed, content, copies[content]])[:15], 16)
-
-
-def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value) if each.compare}
-    if isinstance(value, set | frozenset):
-        return sorted(value, key=as_json)
-    if isinstance(value, Mapping):
-        return dict(value)
-    return str(value)  # such as a path, or the dates of a table

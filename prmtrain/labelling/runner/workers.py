@@ -12,30 +12,19 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from multiprocessing.connection import Pipe, wait
 from typing import Any
 
 from prmtrain.errors import InputError
 from prmtrain.labelling.runner.contract import Item, Labeller
 from prmtrain.policy import PolicyError
+from prmtrain.runtime.jobs import Outcome
 
 _START = (
     "import sys; sys.path[:] = sys.argv[3:]; "
     "from prmtrain.labelling.runner.child import main; main(int(sys.argv[1]), int(sys.argv[2]))"
 )
 _LONGEST_WAIT = 60.0
-
-
-@dataclass
-class Outcome:
-    """What became of the item at `index`. `status` is done, invalid, time-out or crash."""
-
-    index: int
-    status: str = "done"
-    reason: str | None = None
-    rows: list[dict[str, Any]] = field(default_factory=list)
-    counts: dict[str, int] = field(default_factory=dict)
 
 
 def usable_cores() -> int:

@@ -1,0 +1,42 @@
+"""Types for arguments that are numbers within bounds."""
+
+import math
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+from contextlib import suppress
+
+from prmtrain.errors import InputError
+from prmtrain.runtime.files import user_path
+from prmtrain.runtime.text import read_text
+
+
+def at_least(smallest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        with suppress(ValueError):
+            if int(text) >= smallest:
+                return int(text)
+        raise ArgumentTypeError(f"{text!r} is not a whole number of {smallest} or more")
+
+    return parse
+
+
+def number(wanted: str, holds: Callable[[float], bool]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if math.isfinite(float(text)) and holds(float(text)):
+                return float(text)
+        raise ArgumentTypeError(f"{text!r} is not a number {wanted}")
+
+    return parse
+
+
+above_zero = number("above 0", lambda value: value > 0)
+
+
+def given_text(value: str) -> str:
+    if not value.startswith("@"):
+        return value
+    try:
+        return read_text(user_path(value[1:]))
+    except InputError as error:
+        raise InputError(f"{value} names a file, but {error}.") from None

@@ -1,0 +1,61 @@
+"""Pick the scored samples that are most worth labelling next."""
+
+import logging
+from argparse import ArgumentParser, Namespace
+from contextlib import closing
+
+from prmtrain.cli.label.options import protect
+from prmtrain.cli.options.inputs import add_input_arguments, input_settings, ledger_for
+from prmtrain.cli.options.values import at_least, number
+from prmtrain.data.read import read_source
+from prmtrain.data.sources import list_source
+from prmtrain.errors import InputError, counted
+from prmtrain.runtime.files import open_output, write_row
+from prmtrain.types import AGGREGATES
+
+logger = logging.getLogger(__name__)
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_input_arguments(parser, ("data.on_invalid",))
+    size = parser.add_mutually_exclusive_group(required=True)
+    size.add_argument("--per-problem", type=at_least(1), metavar="K", help="pick K samples of each problem")
+    size.add_argument("--overall", type=at_least(1), metavar="K", help="pick K samples in all")
+    parser.add_argument(
+        "--strategy",
+        choices=("convincing", "uncertain"),
+        default="convincing",
+        help="high scores with wrong answers (default), or step scores near 0.5",
+    )
+    parser.add_argument(
+        "--wrong-share",
+        type=number("from 0 to 1", lambda share: 0 <= share <= 1),
+        metavar="SHARE",
+        help="of the picks, kept for wrong answers; the others are the best of the rest (default: 0.8)",
+    )
+    parser.add_argument(
+        "--aggregate", choices=list(AGGREGATES), help="rank by this of the step scores (default: the rows' own score)"
+    )
+    parser.add_argument("--output", metavar="FILE", help="where to write (default: standard output)")
+
+
+def run(arguments: Namespace) -> None:
+    from prmtrain.labelling.selection import Rule, select
+    from prmtrain.verify.answers import Grader
+
+    given = {key: value for key in ("wrong_share", "aggregate") if (value := getattr(arguments, key)) is not None}
+    if given and arguments.strategy == "uncertain":
+        raise InputError("--wrong-share and --aggregate have no effect with --strategy uncertain.")
+    rule = Rule(arguments.per_problem or arguments.overall, bool(arguments.per_problem), arguments.strategy, **given)
+    protect(arguments, [arguments.input])
+    data = input_settings(arguments).data
+    written = wrong = 0
+    with ledger_for(arguments, data.on_invalid) as ledger:
+        traces = read_source(list_source(data.train[0]), ledger, data.prm800k)
+        with open_output(arguments.output) as stream, closing(Grader()) as grader:
+            grader.counts = ledger.counts
+            for row in select(traces, rule, grader, ledger):
+                write_row(stream, row)
+                written += 1
+                wrong += row.get("correct") is False
+        logger.info("Selected %s, %d with a wrong answer (%s).", counted(written, "sample"), wrong, ledger.describe())

@@ -1,0 +1,86 @@
+"""Telling a file of bare problems, such as GSM8K or MATH, from a file of solutions."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from prmtrain.config.recipe import Source
+from prmtrain.data.detect import all_formats
+from prmtrain.data.fields import PROBLEMS, Names, fold, kinds_of, problem_keys, spellings
+from prmtrain.data.formats.base import answer_text
+from prmtrain.data.formats.first_step import MARKER
+from prmtrain.data.ledger import Ledger
+from prmtrain.data.read import each_row, read_source
+from prmtrain.data.rows import Row, peek
+from prmtrain.data.sources import Listing
+from prmtrain.errors import InputError
+from prmtrain.types import Trace
+from prmtrain.verify.answers import boxed
+
+
+def solution_fields() -> set[str]:
+    """Return the field names that mark a row as a solution. A problem may come with a chat or a value of its own."""
+    fields = {name for each in all_formats().values() for name in each.fields}
+    return fields.difference(PROBLEMS, ("answer", "ground_truth", "messages", "conversations", "value"))
+
+
+def is_problem(fields: Mapping[str, Any], source: Source) -> bool:
+    columns = source.columns or {}
+    names = {*map(fold, fields)}.difference(map(fold, columns.values())).union(columns)
+    marked = "value" in names and _has_markers(fields)  # OpenRLHF's rows
+    sampled = "ground_truth" in names and any(isinstance(each, dict) and "solution" in each for each in fields.values())
+    return not names.isdisjoint(PROBLEMS) and names.isdisjoint(solution_fields()) and not (marked or sampled)
+
+
+def problem_texts(listing: Listing, ledger: Ledger) -> Iterator[str]:
+    """The problem of every row. Where it has a field to itself, nothing else in the row needs to be understood."""
+    names = Names(listing.source, ledger)
+    for table in listing.tables:
+        if _has_problem_field(peek(table.rows())[0]):
+            yield from (row.fields["problem"] for row in each_row(table, names.problem_row, ledger))
+        else:
+            alone = replace(listing, tables=[table])
+            yield from (t.problem for t in read_source(alone, ledger))
+
+
+def _has_problem_field(fields: Mapping[str, Any]) -> bool:
+    """PRM800K's `question` is an object, and PRMBench's solutions answer its `modified_question`."""
+    names = spellings(fields, {})
+    if not (keys := problem_keys(names, kinds_of(fields))) or "modified_question" in names:
+        return False
+    return not isinstance(fields[keys[0]], dict) and not _has_markers({key: fields[key] for key in keys})
+
+
+def _has_markers(fields: Mapping[str, Any]) -> bool:
+    return any(fold(key) == "input" and isinstance(text, str) and f" {MARKER}" in text for key, text in fields.items())
+
+
+PROBLEM_FIELDS = ("solution", "ground_truth")  # that may hold the answer, beside the common ones
+
+
+@dataclass(frozen=True)
+class Problem:
+    text: str
+    gold_answer: str
+    extra: Mapping[str, Any]
+
+
+def bare_problem(fields: Mapping[str, Any]) -> Problem:
+    """Its gold answer is empty if the row has none."""
+    if found := sorted(solution_fields().intersection(map(fold, fields))):
+        raise InputError(f"the row has {found[0]!r}, but the rows before it are problems without solutions")
+    Trace(text := fields["problem"], [""])  # checks the text
+    worked = answer_text(fields, "ground_truth") or answer_text(fields, "answer") or ""
+    gold = answer_text(fields, "gold_answer") or worked.rpartition("####")[2]
+    gold = boxed(gold) or gold.strip() or boxed(str(fields.get("solution"))) or ""
+    used = ("problem", "id", "gold_answer", "ground_truth", "answer", "solution")
+    return Problem(text, gold, {key: value for key, value in fields.items() if key not in used})
+
+
+def gold_of(trace: Trace) -> str | None:
+    gold = trace.gold_answer or answer_text(trace.extra, "ground_truth_answer")
+    return gold if gold and gold.strip() else None
+
+
+def row_id(row: Row) -> Any:
+    return row.default_id if row.fields.get("id") is None else row.fields["id"]

@@ -1,0 +1,227 @@
+"""`evaluate`: from inputs and models to `performance.json` and the report. `prmtrain eval` calls it."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from prmtrain.config.load import GivenRecipe, as_recipe
+from prmtrain.config.recipe import DataSection, InMemory, Recipe
+from prmtrain.config.section import validate
+from prmtrain.data.formats.samples import require_steps
+from prmtrain.data.in_memory import Data, as_sources, is_named_data
+from prmtrain.data.ledger import Ledger, describe_counts, keeping_rejects
+from prmtrain.data.read import read_source
+from prmtrain.data.rejects import rejects_path
+from prmtrain.data.sources import TEST_SPLITS, Listing, list_source
+from prmtrain.errors import InputError
+from prmtrain.evaluation.report.page import as_html
+from prmtrain.evaluation.report.table import as_text
+from prmtrain.evaluation.results import Input, Options, Result, check_field, measure, performance_json
+from prmtrain.evaluation.robustness import perturbation_figures
+from prmtrain.evaluation.samples import Collector, collect
+from prmtrain.runtime import launch
+from prmtrain.runtime.files import atomic_folder, open_output, user_path, write_json, write_row
+from prmtrain.types import THRESHOLD, Aggregate, Trace
+from prmtrain.verify.answers import Grader
+
+if TYPE_CHECKING:
+    from prmtrain.scoring.scorer import Scorer
+
+logger = logging.getLogger(__name__)
+
+OWN_SCORES = "scores in the rows"
+
+
+class Performance(dict[str, Any]):
+    """The content of `performance.json`. `table` has the main figures as text."""
+
+    table: str
+
+
+def evaluate(
+    data: Data = None,
+    *,
+    model: Any = None,
+    tokenizer: Any = None,
+    recipe: GivenRecipe = None,
+    output_dir: str | os.PathLike[str] | None = None,
+    rejects: str | os.PathLike[str] | None = None,
+    threshold: float = THRESHOLD,
+    tune_on: str | None = None,
+    calibrate_on: str | None = None,
+    by: str | Sequence[str] = (),
+    samples: int | None = None,
+    aggregate: Aggregate | None = None,
+    perturb: int = 50,
+    resamples: int = 1000,
+    seed: int = 0,
+) -> Performance:
+    """Measure PRMs, or the scores already in the rows, and return the content of `performance.json`.
+
+    The arguments from `rejects` on are the flags of `prmtrain eval`. Under `accelerate launch`, a model that is given
+    by name is shared out, so every process must call this.
+
+    Args:
+        data: Anything that `train` takes as data, or a mapping from names to such. By default, `data.eval`.
+        model: A `PRM`, a folder or Hub id, a live model, or a list of those or a mapping from names to them.
+        tokenizer: A live model's tokenizer.
+        recipe: Its `packing` keys, the `model` keys for loading, and `data.neutral`, `on_invalid` and `prm800k` apply.
+        output_dir: Where to write `performance.json`, `report.html` and the scores. By default nothing is written.
+    """
+    settings = as_recipe(recipe)
+    if settings.data.neutral == "class":
+        raise InputError("a step's score is one number, so data.neutral must be positive, negative or ignore here.")
+    inputs = _inputs(settings.data.eval if data is None else data)
+    given = {"threshold": threshold, "by": [by] if isinstance(by, str) else by, "samples": samples, "seed": seed}
+    given |= {
+        "tune_on": _named(inputs, tune_on, "tune-on"),
+        "calibrate_on": _named(inputs, calibrate_on, "calibrate-on"),
+    }
+    options = validate(Options, given | {"aggregate": aggregate, "perturb": perturb, "resamples": resamples}, "eval")
+    models = {name: partial(_scorer, each, tokenizer, settings) for name, each in _models(model).items()}
+    folder = None if output_dir is None else user_path(os.fspath(output_dir))
+    with ExitStack() as stack:
+        skipped = rejects_path(None if rejects is None else os.fspath(rejects), folder=folder)
+        ledger = stack.enter_context(keeping_rejects(settings.data.on_invalid, skipped))
+        staged = stack.enter_context(atomic_folder(folder)) if folder and launch.is_first() else None
+        job = _Job(inputs, settings.data, options, staged, ledger, stack.enter_context(closing(Grader())))
+        results = job.results(models) if models else {OWN_SCORES: job.own_result()}
+        for title, result in results.items():
+            for name, each in result.inputs.items():
+                logger.info("%s%s: %s.", name, f", by {title}" if models else "", describe_counts(each.counts))
+        performance = Performance(performance_json(results, options))
+        performance.table = as_text(results)
+        if staged is not None:
+            with open_output(staged / "report.html") as stream:
+                stream.write(as_html(results))
+            write_json(staged / "performance.json", performance)
+    return performance
+
+
+@dataclass(frozen=True)
+class _Job:
+    inputs: Mapping[str, Listing]
+    data: DataSection
+    options: Options
+    folder: Path | None  # for the scores
+    ledger: Ledger
+    grader: Grader
+
+    def own_result(self) -> Result:
+        """Measure the scores in the rows. They stream through, so any number fits in memory."""
+        inputs = {}
+        for name, listing in self.inputs.items():
+            ledger = self.ledger.part()
+            inputs[name] = self._collect(read_source(listing, ledger, self.data.prm800k), ledger)
+        return measure(inputs, self.options, self.options.aggregate or "min")
+
+    def results(self, models: Mapping[str, Callable[[], "Scorer"]]) -> dict[str, Result]:
+        """Read and check every input, and then load and measure one model at a time."""
+        ledgers = {name: self.ledger.part() for name in self.inputs}
+        read = {name: [*read_source(each, ledgers[name], self.data.prm800k)] for name, each in self.inputs.items()}
+        for name, traces in read.items():
+            require_steps(traces, name)
+        for field in self.options.by:
+            check_field(field, [trace for traces in read.values() for trace in traces])
+        results = {}
+        for model, load in models.items():
+            scorer, inputs = load(), {}
+            for name, traces in read.items():
+                file = "scores.jsonl" if len(models) == len(read) == 1 else f"scores/{_safe(model)}/{_safe(name)}.jsonl"
+                ledger = self.ledger.part()
+                ledger.counts.update(ledgers[name].counts)
+                inputs[name] = self._score(scorer, traces, ledger, file)
+            results[model] = measure(inputs, self.options, self.options.aggregate or scorer.aggregate)
+            del scorer
+        return results
+
+    def _score(self, scorer: "Scorer", traces: list[Trace], ledger: Ledger, file: str) -> Input:
+        options = self.options
+        scored = [*filter(None, scorer.score(traces, aggregate=options.aggregate, ledger=ledger, progress=True))]
+        kept = [each.trace for each in scored]
+        moves = perturbation_figures(kept, scorer.score, options.perturb, options.resamples, options.seed)
+        if self.folder is not None:
+            with open_output(self.folder / file) as stream:
+                for each in scored:
+                    write_row(stream, each.to_dict())
+        rescored = (replace(each.trace, extra={**each.trace.extra, "step_scores": each.step_scores}) for each in scored)
+        return replace(self._collect(rescored, ledger), perturbations=moves)
+
+    def _collect(self, traces: Iterable[Trace], ledger: Ledger) -> Input:
+        self.grader.counts = ledger.counts
+        collector = Collector(self.grader, ledger, fields=self.options.by, neutral=self.data.neutral or "positive")
+        return Input(collect(traces, collector, ledger), ledger.counts)
+
+
+def short_names(paths: Sequence[str], shorten: Callable[[str], str]) -> list[str]:
+    """Return a short name for each path, or all in full if two short ones would be the same."""
+    for names in ([*map(shorten, paths)], [*paths]):
+        if len(set(map(_safe, names))) == len(names):
+            return names
+    raise InputError(f"{max(paths, key=paths.count)} is given twice.")
+
+
+def input_names(paths: Sequence[str]) -> list[str]:
+    return short_names(paths, lambda path: "stdin" if path == "-" else Path(path).stem)
+
+
+def _inputs(data: Data) -> dict[str, Listing]:
+    if isinstance(data, tuple) and not data:
+        raise InputError("there is nothing to evaluate on. Give data, or a recipe with data.eval.")
+    if not is_named_data(data):
+        sources = as_sources(data, "data")
+        paths = [each.path.strip("<>") if isinstance(each, InMemory) else each.path for each in sources]
+        data = dict(zip(input_names(paths), sources, strict=True))
+    inputs = {}
+    for name, given in data.items():
+        if not isinstance(given, Listing):
+            first, *others = as_sources(given, name)
+            if others:
+                raise InputError(f"{name} is several sources. Give each a name of its own.")
+            given = list_source(first, TEST_SPLITS)
+        inputs[str(name)] = given
+    return inputs
+
+
+def _models(model: Any) -> Mapping[str, Any]:
+    if model is None or isinstance(model, Mapping):
+        return model or {}
+    given = list(model) if isinstance(model, list | tuple) else [model]
+    if all(isinstance(each, str | os.PathLike) for each in given):
+        names = short_names([*map(os.fspath, given)], lambda name: user_path(name).resolve().name)
+    else:
+        names = ["model" if len(given) == 1 else f"model {place}" for place in range(len(given))]
+    return dict(zip(names, given, strict=True))
+
+
+def _scorer(model: Any, tokenizer: Any, settings: Recipe) -> "Scorer":
+    from prmtrain.model.published import SavedPRM
+    from prmtrain.scoring.local import LocalScorer
+    from prmtrain.scoring.prm import PRM
+
+    if isinstance(model, str | os.PathLike):
+        model = SavedPRM(os.fspath(model), **settings.model.model_dump(include={"revision", "trust_remote_code"}))
+    if isinstance(model, SavedPRM):
+        return LocalScorer.load(model, settings.model, settings.packing, shared=True)
+    packing = settings.packing.model_dump(include={"layout", "max_tokens"}, exclude_none=True)
+    return (model if isinstance(model, PRM) else PRM(model, tokenizer, **packing)).scorer
+
+
+def _named(inputs: Mapping[str, Listing], given: str | None, flag: str) -> str | None:
+    """Return the input that goes by this name, path or split."""
+    if given is None:
+        return None
+    found = [name for name, each in inputs.items() if given in (name, each.source.path, each.source.split)]
+    if len(found) != 1:
+        raise InputError(f"--{flag} must name one of the inputs: {', '.join(inputs)}.")
+    return found[0]
+
+
+def _safe(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", name).strip("._") or "_"

@@ -1,1 +1,0 @@
-"""A PRM as a model that needs only transformers."""

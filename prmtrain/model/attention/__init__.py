@@ -1,0 +1,80 @@
+"""Our kernels as an attention implementation of transformers. A call that brings no pack is plain SDPA."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from prmtrain.model.attention.kernels import Runs, Tiles
+from prmtrain.packing.spans import run_starts
+from prmtrain.types import Pack
+
+IMPLEMENTATION = "prmtrain_sdpa"
+_MOST_COPIES = 8
+
+Attention = Callable[[int, Tensor, Tensor, Tensor, float | None, float], Tensor]  # layer, q, k, v, scale, dropout
+
+
+def suits_flash(pack: Pack, heads: int, key_heads: int) -> bool:
+    """It needs a copy of the path's keys for every chain. Where that is many times the queries, tiles take less memory.
+
+    Grouped heads make the keys smaller than the queries, so they allow more copies.
+    """
+    copied = int(pack.position_ids[run_starts(pack)].sum())
+    return copied * key_heads <= _MOST_COPIES * len(pack.input_ids) * heads
+
+
+class PackAttention:
+    """Serves all layers of one pass, and prepares each kernel once.
+
+    `windows` has each layer's sliding window. `flash_shape` is the number of query heads, that of key heads, and their
+    size, if FlashAttention passed its check with them.
+    """
+
+    def __init__(self, pack: Pack, windows: list[int | None], flash_shape: tuple[int, int, int] | None) -> None:
+        self._pack, self._windows = pack, windows
+        self._flash_size = flash_shape[2] if flash_shape and suits_flash(pack, *flash_shape[:2]) else None
+        self._kernels: dict[tuple[int | None, torch.device], Runs | Tiles] = {}
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
+    ) -> Tensor:
+        window, device, dtype = self._windows[layer], value.device, value.dtype
+        if (window, device) not in self._kernels:
+            flash = dtype.itemsize == 2 and not dropout and query.shape[-1] == value.shape[-1] == self._flash_size
+            kernel = Runs(self._pack, window, device) if flash else Tiles(self._pack, window, device, dtype)
+            self._kernels[window, device] = kernel
+        # Under autocast, RoPE leaves the queries and keys in fp32.
+        return self._kernels[window, device](query.to(dtype), key.to(dtype), value, scale, dropout)
+
+
+def attention_arguments(attention: Attention, device: torch.device) -> dict[str, Any]:
+    """transformers builds no mask when given one, and an empty one fails in any layer that would use it."""
+    return {"pack_attention": attention, "attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)}
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    pack_attention: Attention | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if pack_attention is None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, **options)
+    if lacking := [name for name in ("position_bias", "softcap", "s_aux") if options.get(name) is not None]:
+        raise ValueError(f"the kernel takes no {lacking[0]}")
+    layer: Any = module.layer_idx
+    return pack_attention(layer, query, key, value, scaling, dropout), None
+
+
+AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(_attend))  # its shapes change with every pack
+AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)  # else an ordinary padded call would lose its mask

@@ -1,0 +1,108 @@
+"""Attention over a pack at a cost that follows the visible pairs. `mask.py` is the dense reference.
+
+Both kernels take [1, heads, T, size] tensors and return [1, T, heads, size], and neither waits for the device.
+"""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention.varlen import varlen_attn
+
+from prmtrain.model.attention.mask import span_mask
+from prmtrain.model.batch import send
+from prmtrain.packing.spans import Spans, run_starts, spans_of, tile_starts
+from prmtrain.types import Pack
+
+CPU_TILE, GPU_TILE = 192, 512
+_SHALLOW = 64  # where the mean path is shorter than this, a CPU does better with tiles of this size
+# torch 2.11 has no such argument, and takes grouped heads without it.
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Keep SDPA from cuDNN's attention, which takes about a second to plan for each new shape. Ours are all new."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
+
+
+class MaskedSpans:
+    """Each span of queries attends to its gathered keys under a small mask. It runs wherever SDPA does."""
+
+    def __init__(self, spans: Spans, keys: Tensor, masks: list[Tensor]) -> None:
+        self._spans, self._keys, self._masks = spans, keys, masks
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float) -> Tensor:
+        shared = query.shape[1] // key.shape[1]
+        key, value = _gather(key, self._keys), _gather(value, self._keys)
+        if not query.is_cpu and shared > 1:  # elsewhere a mask and grouped heads together take the slow path
+            key, value = (part.repeat_interleave(shared, dim=1) for part in (key, value))
+        # One split each: slices would give every tile a gradient of the whole pack's size.
+        queries = query[0].transpose(0, 1).split(self._spans.query_counts)
+        tiles = zip(queries, key.split(self._spans.key_counts), value.split(self._spans.key_counts), strict=True)
+        outputs = []
+        with without_cudnn():
+            for tile, mask in zip(tiles, self._masks, strict=True):
+                q, k, v = (part[None].transpose(1, 2) for part in tile)
+                output = functional.scaled_dot_product_attention(
+                    q, k, v, mask, dropout, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+                )
+                outputs.append(output.transpose(1, 2))
+        return torch.cat(outputs, dim=1)
+
+
+class Tiles(MaskedSpans):
+    """Each tile of a pack attends to its ancestors and itself."""
+
+    def __init__(self, pack: Pack, window: int | None, device: torch.device, dtype: torch.dtype) -> None:
+        on_cpu = min(CPU_TILE, _SHALLOW) if pack.position_ids.mean() < _SHALLOW else CPU_TILE
+        spans = spans_of(pack, tile_starts(pack, on_cpu if device.type == "cpu" else GPU_TILE), window)
+        keys, ends, depths = (send(each, device) for each in (spans.keys, pack.subtree_end, pack.position_ids))
+        masks = [
+            span_mask(own[-count:], own, ends, depths, window, dtype)
+            for own, count in zip(keys.split(spans.key_counts), spans.query_counts, strict=True)
+        ]
+        super().__init__(spans, keys, masks)
+
+
+class Runs:
+    """Each chain is one sequence of variable-length FlashAttention, whose causal mask is aligned to the last key."""
+
+    def __init__(self, pack: Pack, window: int | None, device: torch.device) -> None:
+        spans = spans_of(pack, run_starts(pack), window)
+        self._keys = send(spans.keys, device) if len(spans.keys) > len(pack.input_ids) else None
+        counts = (spans.query_counts, spans.key_counts)
+        self._starts = [send(np.array([*accumulate(part, initial=0)], dtype=np.int32), device) for part in counts]
+        self._longest = [max(part) for part in counts]
+        self._window = (-1 if window is None else window - 1, 0)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float) -> Tensor:
+        assert not dropout, "this kernel has none"
+        q, k, v = _gather(query, None), _gather(key, self._keys), _gather(value, self._keys)
+        (q_starts, k_starts), (q_most, k_most) = self._starts, self._longest
+        options: dict[str, Any] = {"scale": scale, "window_size": self._window, **_GROUPED}
+        output = varlen_attn(q, k, v, q_starts, k_starts, q_most, k_most, **options)
+        assert isinstance(output, Tensor)
+        return output[None]
+
+
+def _gather(states: Tensor, tokens: Tensor | None) -> Tensor:
+    """[1, heads, T, size] to [tokens, heads, size]."""
+    rows = states[0].transpose(0, 1).contiguous()
+    if tokens is None:
+        return rows
+    if rows.is_cpu:
+        return rows.index_select(0, tokens)
+    # An embedding sums a repeated row's gradients in fp32 and in a fixed order; index_select does neither on a GPU.
+    return functional.embedding(tokens, rows.flatten(1)).view(-1, *rows.shape[1:])

@@ -1,0 +1,197 @@
+"""`Head`: the layers on top of a backbone, and how their outputs at a marker become class logits.
+
+Shapes: M markers, C classes, O outputs of the head.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from transformers import (
+    MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+    AutoModelForTokenClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from prmtrain import compat
+from prmtrain.config.registry import HEADS
+from prmtrain.config.spec import LabelTokens, PRMSpec, Template
+from prmtrain.encoding.pieces import PieceTokenizer
+from prmtrain.errors import InputError
+
+
+class Head:
+    """A head on one of transformers' token classifiers. It knows how to build, read, adapt and export itself.
+
+    For a new head, subclass this, set `name`, and return your layers from `module`. `prm.head` can then name it, and
+    it is trained, saved and loaded with the model. The other members serve prmtrain's own heads, and may change.
+    """
+
+    name: ClassVar[str]
+    auto_class: ClassVar[Any] = AutoModelForTokenClassification
+    peft_task: ClassVar[str] = "TOKEN_CLS"
+    adds_weights: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            HEADS.add(cls)
+
+    def __init__(self, spec: PRMSpec) -> None:
+        self.spec = spec
+
+    def module(self, width: int, classes: int) -> nn.Module:
+        """Return new layers that map [..., width] hidden states to [..., classes] logits.
+
+        They replace the stock linear layer. If the last of them is linear, it starts at the labels' prior.
+        """
+        raise NotImplementedError
+
+    # Reading
+
+    def class_logits(self, outputs: Tensor) -> Tensor:
+        """Map [M, O] outputs to [M, C] logits, with the classes in the order wrong, correct, neutral."""
+        return outputs
+
+    def probabilities(self, outputs: Tensor) -> NDArray[np.float64]:
+        """Map [M, O] outputs to [M, C] probabilities, in fp64 so that confident steps do not tie at exactly 1."""
+        return self.class_logits(outputs).cpu().double().softmax(dim=1).numpy()
+
+    def output_names(self) -> list[str]:
+        return list(self.spec.classes)
+
+    def width(self, config: PreTrainedConfig) -> int:
+        """Return O."""
+        return len(self.output_names())
+
+    def read_outputs(self) -> Sequence[int]:
+        """Return which of the O outputs `class_logits` uses."""
+        return range(len(self.output_names()))
+
+    # Building
+
+    @classmethod
+    def fits(cls, config: PreTrainedConfig) -> bool:
+        """Return whether transformers has a class for this head on this architecture."""
+        remote = getattr(config, "auto_map", None) or {}
+        return type(config) in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING or cls.auto_class.__name__ in remote
+
+    @classmethod
+    def spec_fields(
+        cls, words: LabelTokens, classes: Sequence[str], template: Template, pieces: PieceTokenizer
+    ) -> dict[str, Any]:
+        """Return the fields of a new model's `prm.json` that are particular to this head."""
+        return {}
+
+    @property
+    def has_own_module(self) -> bool:
+        return type(self).module is not Head.module
+
+    def configure(self, config: PreTrainedConfig) -> None:
+        """Set a configuration up so that `auto_class` builds this head."""
+        labels = dict(enumerate(self.output_names()))
+        config.id2label, config.label2id = labels, {name: index for index, name in labels.items()}
+
+    def prior_outputs(self, prior: Sequence[float]) -> Tensor:
+        """Return the [O] outputs that give each class its share of the labels, or at least a thousandth."""
+        logs = torch.tensor(prior, dtype=torch.float64).clamp(min=1e-3).log()
+        return logs - logs.mean()
+
+    @torch.no_grad()
+    def initialise(
+        self, model: PreTrainedModel, new: Collection[str], seed: int, prior: Sequence[float] | None
+    ) -> None:
+        """Give the head its first weights. They depend on no device, dtype or sharding.
+
+        `new` names the stock weights that the checkpoint lacks. With a `prior`, the head starts by predicting it for
+        every step. Real hidden states are so large that a random last layer would start at several times that loss,
+        and its first gradients would damage the backbone.
+        """
+        if self.has_own_module:
+            with torch.random.fork_rng(devices=[]), compat.unsharded_building():
+                torch.default_generator.manual_seed(seed)
+                module = self.module(model.config.get_text_config().hidden_size, len(self.output_names()))
+            self._start_at(list(module.modules())[-1], prior)
+            replace_head(model, module)
+            return
+        layers = [
+            part for name, part in model.named_modules() if isinstance(part, nn.Linear) and f"{name}.weight" in new
+        ]
+        for place, layer in enumerate(layers):
+            twin = nn.Linear(layer.in_features, layer.out_features, layer.bias is not None, "meta", torch.float32)
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed + place)
+                compat.initialise_as_in(model, twin.to_empty(device="cpu"))
+            self._start_at(twin, prior if layer is layers[-1] else None)
+            with compat.gathered(layer):
+                for own, initial in zip(layer.parameters(), twin.parameters(), strict=True):
+                    own.copy_(initial)
+
+    def _start_at(self, layer: nn.Module, prior: Sequence[float] | None) -> None:
+        if prior is not None and isinstance(layer, nn.Linear) and layer.out_features == len(self.output_names()):
+            layer.weight.zero_()
+            if layer.bias is not None:
+                layer.bias.copy_(self.prior_outputs(prior))
+
+    def keep_outputs_exact(self, model: PreTrainedModel) -> None:
+        """Have a half-precision model compute the outputs we read in fp32. Rounded, half the scores would tie."""
+        layers: list[Any] = [layer for part in head_modules(model).values() for layer in part.modules()]
+        linear: list[Any] = [layer for layer in layers if type(layer) is nn.Linear]
+        for layer in linear[-1:]:
+            if (layer is layers[-1] or not self.has_own_module) and not hasattr(layer, "exact_outputs"):
+                layer.exact_outputs = tuple(self.read_outputs())
+                layer.register_forward_hook(_unrounded)
+
+    # Adapting and exporting
+
+    def trained_modules(self, model: PreTrainedModel) -> Mapping[str, nn.Module]:
+        """Return the modules that are trained in full, and saved, beside a LoRA adapter."""
+        return head_modules(model) if self.adds_weights else {}
+
+    def export_obstacle(self, config: PreTrainedConfig) -> str | None:
+        """Return why the model cannot become a stock token classifier, worded to follow its name; or None."""
+        return (
+            "has a head of its own layers, which a stock token classifier cannot hold" if self.has_own_module else None
+        )
+
+    def as_classifier(self, model: PreTrainedModel) -> tuple[PreTrainedModel, PRMSpec]:
+        """Return the model as a stock token classifier with the same scores, and the spec that reads that."""
+        return model, self.spec
+
+
+def head_of(spec: PRMSpec) -> Head:
+    """Return the head that a spec names."""
+    if spec.head not in HEADS.names():
+        raise InputError(
+            f"the model has the head {spec.head!r}, which is not one of prmtrain's. "
+            "Use it from Python, after importing the file that defines that head."
+        )
+    head: Head = HEADS[spec.head](spec)
+    return head
+
+
+def head_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """Return the parts of a model that have weights and are not its backbone."""
+    parts = model.named_children()
+    return {name: part for name, part in parts if part is not model.base_model and any(True for _ in part.parameters())}
+
+
+def replace_head(model: PreTrainedModel, module: nn.Module) -> None:
+    """Put a module in the place of a token classifier's last layer."""
+    *_, (name, stock) = head_modules(model).items()
+    setattr(model, name, module.to(next(stock.parameters()).device, model.dtype).eval())
+
+
+def _unrounded(layer: Any, inputs: tuple[Tensor], outputs: Tensor) -> Tensor:
+    """Recompute a linear layer's `exact_outputs` in fp32. Only the values change, not the gradient."""
+    if outputs.dtype.itemsize > 2:
+        return outputs
+    wide = outputs.float()
+    with torch.no_grad(), torch.autocast(outputs.device.type, enabled=False):
+        states = inputs[0].float()
+        for row in layer.exact_outputs:
+            wide[..., row] = states @ layer.weight[row].float() + (0 if layer.bias is None else layer.bias[row])
+    return wide

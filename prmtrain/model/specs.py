@@ -1,0 +1,79 @@
+"""Making the `prm.json` of a model from the recipe's `prm` section. A trained PRM supplies what that leaves open."""
+
+import logging
+from typing import Any
+
+from prmtrain.config.recipe import PRMSection
+from prmtrain.config.registry import HEADS
+from prmtrain.config.section import validate
+from prmtrain.config.spec import LabelTokens, PRMSpec, Template
+from prmtrain.encoding.pieces import PieceTokenizer
+from prmtrain.encoding.templates import named_template
+from prmtrain.errors import InputError
+from prmtrain.model.heads.base import head_of
+from prmtrain.model.source import ModelSource
+from prmtrain.types import CLASSES
+
+logger = logging.getLogger(__name__)
+
+_DEFAULTS = {"loss": "cross_entropy", "score_neutral_as": "positive", "aggregate": "min"}
+
+
+def make_spec(prm: PRMSection, source: ModelSource, *, neutral_class: bool, base_in_4bit: bool = False) -> PRMSpec:
+    """Settle the head, the classes, the template and their token ids, and check them against the model."""
+    trained, head = source.spec, HEADS[_head_name(prm.head, source)]
+    classes = trained.classes if trained else CLASSES if neutral_class else CLASSES[:2]
+    if neutral_class and classes != CLASSES:
+        raise InputError(f"{source.name} keeps its trained two-class head, so data.neutral cannot be `class`.")
+    words = prm.label_tokens or (trained.label_tokens if trained else None) or LabelTokens()
+    template, pieces = _template(prm, source, words), PieceTokenizer(source.tokenizer)
+    frame = template.prefix + template.step + template.marker + template.separator
+    if max(pieces.encode_text(frame), default=0) >= source.config.get_text_config().vocab_size:
+        raise InputError(f"the template uses a token that was added to {source.name}'s tokenizer but not to its model.")
+    pieces.required_ids(template.marker, "the step marker")
+    values: dict[str, Any] = {
+        "head": head.name,
+        "classes": classes,
+        "template": template,
+        "marker_ids": pieces.marker_ids(template),
+        "base_in_4bit": base_in_4bit,
+        **{key: getattr(prm, key) or getattr(trained, key, default) for key, default in _DEFAULTS.items()},
+        **head.spec_fields(words, classes, template, pieces),
+    }
+    if prm.label_tokens is not None and "label_tokens" not in values:
+        raise InputError(f"prm.label_tokens needs prm.head=label_token, not {head.name}.")
+    return validate(PRMSpec, values, "the recipe")
+
+
+def _head_name(requested: str | None, source: ModelSource) -> str:
+    if source.spec is not None:
+        if requested not in (None, source.spec.head):
+            raise InputError(
+                f"{source.name} is a trained PRM and keeps its {source.spec.head} head. "
+                f"Remove prm.head={requested}, or start from a base model."
+            )
+        return head_of(source.spec).name
+    architecture = source.config.model_type
+    fitting = [name for name in HEADS.names() if HEADS[name].fits(source.config)]
+    if not fitting:
+        raise InputError(f"{source.name} ({architecture}) is neither a causal language model nor a token classifier.")
+    if requested is not None and requested not in fitting:
+        raise InputError(
+            f"transformers has no {architecture} class for prm.head={requested}. Use prm.head={' or '.join(fitting)}."
+        )
+    return requested or next(name for name in (*source.default_heads, *fitting) if name in fitting)
+
+
+def _template(prm: PRMSection, source: ModelSource, words: LabelTokens) -> Template:
+    template, trained = prm.template, source.spec
+    if template is None and trained is not None:
+        template = trained.template
+    elif not isinstance(template, Template):
+        template = named_template(template or "plain", source.tokenizer, correct=words.correct, wrong=words.wrong)
+    if prm.marker is not None:
+        if prm.template == "fover":
+            raise InputError("prm.marker does not apply to the fover template, which reads the assistant's header.")
+        template = validate(Template, template.model_dump() | {"marker": prm.marker}, "prm.marker")
+    if trained is not None and template != trained.template:
+        logger.warning("%s was trained with another template than the recipe's.", source.name)
+    return template

@@ -1,0 +1,148 @@
+"""`Objective`: what training minimises, and `Markers`, the predictions and labels that it is computed from.
+
+There are two ways to write a loss.
+
+A loss on one step at a time is a function from [M, C] class logits to [M, C] losses, where column c is the loss if the
+label were class c. Pass it as `train(objective=...)`. `StepLoss` weights it by the labels.
+
+A loss that couples the steps of a trace subclasses `Objective`.
+
+In a file of this folder, either kind is chosen by `prm.loss`, and its `name` is the file's. `cross_entropy.py` is the
+shortest example.
+
+Shapes: M markers in a forward pass, S labelled steps of one trace, C classes (wrong, correct, and perhaps neutral).
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prmtrain.config.registry import OBJECTIVES
+from prmtrain.config.spec import FROM_PYTHON
+from prmtrain.errors import InputError, brief
+from prmtrain.model.batch import send
+from prmtrain.types import Pack
+
+
+@dataclass(frozen=True)
+class Markers:
+    """The labelled steps of one forward pass. A step that several traces share is one marker.
+
+    Attributes:
+        logits: [M, C] in fp32.
+        targets: [M, C] the target mass: each label as a distribution over the classes, times its class and source
+            weights, summed over the traces that share the marker. A row may therefore sum to more than 1.
+    """
+
+    outputs: Tensor  # [M, O] the head's own; for a label-token head, the whole vocabulary
+    targets: Tensor
+    pack: Pack
+    to_class_logits: Callable[[Tensor], Tensor] = lambda outputs: outputs
+
+    @cached_property
+    def logits(self) -> Tensor:
+        return self.to_class_logits(self.outputs)
+
+    def traces(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each trace's own [S, C] logits and [S, C] targets, in step order, as if it had been run alone."""
+        trace, step, marker = self.pack.owners.T
+        order, sizes = np.lexsort((step, trace)), np.unique(trace, return_counts=True)[1].tolist()
+        logits = self.logits[send(marker[order].astype(np.int64), self.logits.device)]
+        targets = send(self.pack.owner_mass[order], self.logits.device)
+        return zip(logits.split(sizes), targets.split(sizes), strict=True)
+
+    @classmethod
+    def constant(cls, pack: Pack, probabilities: Sequence[float]) -> Self:
+        """Return a pack's markers as a model would fill them that gives every step the same class probabilities."""
+        logits = torch.tensor(probabilities, dtype=torch.float32).clamp(min=1e-3).log()
+        return cls(logits.expand(len(pack.marker_index), -1), torch.from_numpy(pack.target_mass), pack)
+
+
+class Objective(ABC):
+    """A loss, and its share of the denominator.
+
+    An optimiser step's loss is `sum(loss) / sum(weight)` over all its packs, on all ranks. Both must be sums over
+    markers or over traces, never means. Then the gradient is that of row-by-row training, however the rows are packed.
+    """
+
+    name: ClassVar[str]
+    """What `prm.loss` calls it. A subclass that is only passed to `train` needs none."""
+    scope: ClassVar[Literal["step", "trace"]] = "trace"
+    """What one term of the loss looks at, and so must be in one pass. Other traces may be in other passes."""
+    head: ClassVar[str | None] = None
+    """The head that it needs, if not any."""
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            OBJECTIVES.add(cls)
+
+    @abstractmethod
+    def loss(self, markers: Markers) -> Tensor:
+        """Return the sum of the loss's terms, as a scalar."""
+
+    def weight(self, markers: Markers) -> float:
+        """Return how much those terms count for in the mean: by default, the weighted number of labels.
+
+        It is called before the forward pass, so it may read the targets but not the logits.
+        """
+        return float(markers.pack.target_mass.sum(dtype=np.float64))
+
+
+class StepLoss(Objective):
+    """A loss on one step at a time. It is linear in the target mass, so merging shared steps leaves it unchanged."""
+
+    scope = "step"
+
+    @abstractmethod
+    def by_class(self, logits: Tensor) -> Tensor:
+        """Map [M, C] class logits to [M, C] losses: in column c, the loss if the label were class c."""
+
+    def loss(self, markers: Markers) -> Tensor:
+        losses = self.by_class(markers.logits)
+        if getattr(losses, "shape", None) != markers.logits.shape:
+            raise InputError(
+                f"the objective must return a loss for each marker and class, of shape {[*markers.logits.shape]} here, "
+                f"not {[*losses.shape] if isinstance(losses, Tensor) else brief(losses)}. Do not sum or average it."
+            )
+        return (markers.targets * losses).sum()
+
+
+class _Function(StepLoss):
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        self._function = function
+
+    def by_class(self, logits: Tensor) -> Tensor:
+        return self._function(logits)
+
+
+GivenObjective = str | Objective | type[Objective] | Callable[[Tensor], Tensor]
+
+
+def name_of(given: GivenObjective) -> str:
+    """Return what `recipe.yaml` and `prm.json` record as the loss."""
+    if isinstance(given, str):
+        return given
+    return FROM_PYTHON + str(getattr(given, "__name__", type(given).__name__))
+
+
+def as_objective(given: GivenObjective, head: str) -> Objective:
+    """Return the objective for a name, a function, a subclass or an instance, and check that it suits the head."""
+    if isinstance(given, str) and given not in OBJECTIVES.names():
+        raise InputError(
+            f"prm.loss is {given}, which is defined outside prmtrain. Pass it to `train` as `objective`, "
+            f"or set prm.loss to one of {', '.join(OBJECTIVES.names())}."
+        )
+    made = OBJECTIVES[given] if isinstance(given, str) else given
+    made = made() if isinstance(made, type) else made
+    if not isinstance(made, Objective) and not callable(made):
+        raise InputError(f"the objective is {brief(given)}. Give a function of the logits, or a prmtrain.Objective.")
+    objective = made if isinstance(made, Objective) else _Function(made)
+    if objective.head not in (None, head):
+        raise InputError(f"prm.loss={name_of(given)} needs prm.head={objective.head}, not {head}.")
+    return objective

@@ -1,0 +1,54 @@
+"""Digests that tell whether an input, a setting or a model has changed, and seeds derived from them."""
+
+import dataclasses
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+
+def as_json(value: Any) -> str:
+    """The same text for equal values, in every process."""
+    return json.dumps(value, default=_plain)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(as_json(value).encode()).hexdigest()
+
+
+def digest_of_bytes(parts: Iterable[bytes]) -> str:
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(part)
+    return hashed.hexdigest()
+
+
+def item_seeds(contents: Sequence[str], seed: int) -> Iterator[int]:
+    """An item's seed does not depend on its neighbours, except that copies of it differ."""
+    copies: Counter[str] = Counter()
+    for content in contents:
+        copies[content] += 1
+        yield int(digest([seed, content, copies[content]])[:15], 16)
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value) if each.compare}
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=as_json)
+    if isinstance(value, Mapping):
+        return dict(value)
+    return str(value)  # such as a path, or the dates of a table
+
+
+def weights_digest(folder: Path) -> str:
+    """Of a sample of a model's weights, which is enough to tell it from another."""
+    digest = hashlib.sha256()
+    for file in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        with file.open("rb") as stream:
+            for place in range(16):
+                stream.seek(file.stat().st_size * place // 16)
+                digest.update(stream.read(2**16))
+    return digest.hexdigest()

@@ -1,0 +1,153 @@
+"""The progress file: a line that identifies the run, then a line for each finished item, appended as it ends."""
+
+import json
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from prmtrain.errors import InputError, brief
+from prmtrain.runtime.files import user_path
+from prmtrain.runtime.locks import try_lock
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_SYNC_SECONDS = 5.0
+
+
+@dataclass
+class Outcome:
+    """What became of the item at `index`. `status` is done, invalid, time-out or crash."""
+
+    index: int
+    status: str = "done"
+    reason: str | None = None
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=dict)
+
+
+class Progress:
+    """Only the place of each line is held in memory."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self._places: dict[int, int] = {}
+        self._synced = time.monotonic()
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __contains__(self, index: int) -> bool:
+        return index in self._places
+
+    def __getitem__(self, index: int) -> Outcome:
+        self._stream.seek(self._places[index])
+        return Outcome(**json.loads(self._stream.readline()))
+
+    def add(self, outcome: Outcome) -> None:
+        place = self._stream.seek(0, os.SEEK_END)
+        self._append(vars(outcome))
+        self._places[outcome.index] = place
+
+    def begin(self, run: Mapping[str, Any], path: Path) -> None:
+        """Take up what an earlier run finished. A line that a kill cut short is dropped, and its item done again.
+
+        So is an item that crashed, since what ended the run, such as a kill or a full memory, may have hit it first.
+        """
+        self._stream.seek(0)
+        header, end = {"format_version": FORMAT_VERSION, **run}, 0
+        advice = f"To start afresh, delete {path} or choose another --output."
+        for number, line in enumerate(self._stream, 1):
+            if not line.endswith(b"\n") and (number > 1 or b'{"format_version"'.startswith(line[:17])):
+                break
+            try:
+                if number == 1:
+                    change = _change(json.loads(line), header)
+                elif (outcome := Outcome(**json.loads(line))).status != "crash":
+                    self._places[outcome.index] = end
+            except (ValueError, TypeError, KeyError):
+                raise InputError(f"{path}, line {number}: this is damaged, or no progress file. {advice}") from None
+            if change and self._places:
+                raise InputError(f"cannot continue the run in {path}: {change}. {advice}")
+            end += len(line)
+        self._stream.truncate(end if self._places else 0)
+        if not self._places:
+            self._append(header)
+
+    def _append(self, value: Mapping[str, Any]) -> None:
+        self._stream.write(json.dumps(value, default=str).encode() + b"\n")
+        self._stream.flush()
+        if time.monotonic() - self._synced > _SYNC_SECONDS:
+            os.fsync(self._stream.fileno())
+            self._synced = time.monotonic()
+
+
+@contextmanager
+def progress_beside(
+    output: str | Path | None, run: Mapping[str, Any], total: int
+) -> Iterator[tuple[Progress, Path | None]]:
+    """A stream gets a nameless file, in which items wait for those before them."""
+    target = None if output is None or output == "-" else user_path(output)
+    if target is not None and (target.is_dir() or str(output).endswith("/")):
+        raise InputError(f"cannot write {output}: it is a folder. Name a file.")
+    if target is None or (target.exists() and not target.is_file()):
+        with tempfile.TemporaryFile() as stream:
+            yield Progress(stream), None
+    else:
+        path = target.with_name(f"{target.name}.progress")
+        with open_progress(path, run) as progress:
+            try:
+                yield progress, path
+            except BaseException:
+                if progress:
+                    logger.warning("%d of %d items are kept in %s, to continue from.", len(progress), total, path)
+                raise
+
+
+@contextmanager
+def open_progress(path: Path, run: Mapping[str, Any]) -> Iterator[Progress]:
+    """The file is deleted when the block succeeds, or when there is nothing in it to keep."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        stream = path.open("a+b")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}.") from error
+    with stream:
+        if not try_lock(stream.fileno()):
+            raise InputError(f"another run is writing {path}. Wait for it, or choose another --output.")
+        progress = Progress(stream)
+        progress.begin(run, path)
+        try:
+            yield progress
+        except BaseException:
+            if not progress:
+                path.unlink()
+            raise
+        path.unlink()
+
+
+def _change(stored: dict[str, Any], header: dict[str, Any]) -> str | None:
+    if stored["format_version"] != FORMAT_VERSION:
+        return f"it has format version {brief(stored['format_version'])}, from another release of prmtrain"
+    old, new = _flat(stored), _flat(header)
+    changed = [key for key in {**new, **old} if old.get(key) != new.get(key)]
+    if "input" in changed and "method" not in changed:
+        return "the input has changed"
+    # The wording of the meaning follows from the settings, which say more.
+    named = ["method"] if "method" in changed else [key for key in changed if key != "meaning"] or changed
+    return "; ".join(
+        f"{key.removeprefix('settings.')} was {brief(old.get(key))} and is now {brief(new.get(key))}" for key in named
+    )
+
+
+def _flat(values: dict[str, Any], within: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= _flat(value, f"{within}{key}.") if isinstance(value, dict) else {within + key: value}
+    return flat

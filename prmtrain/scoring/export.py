@@ -1,0 +1,133 @@
+"""Merging, converting, saving and checking. The folder appears only once the reloaded model has scored the same."""
+
+import re
+import tempfile
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from jinja2 import Environment, StrictUndefined
+from transformers import AutoModel
+
+from prmtrain.config.recipe import DType, ModelSection, PackingSection
+from prmtrain.encoding.pieces import PieceTokenizer
+from prmtrain.encoding.templates import named_template
+from prmtrain.errors import InputError
+from prmtrain.model.architecture import is_causal
+from prmtrain.model.heads.base import head_modules, head_of
+from prmtrain.model.heads.classifier import ClassifierHead
+from prmtrain.model.published import SavedPRM
+from prmtrain.model.saving import make_saveable
+from prmtrain.scoring.local import LocalScorer
+from prmtrain.scoring.prm import PRM
+from prmtrain.types import Trace
+
+_TOLERANCE = {"float32": 1e-4, "bfloat16": 5e-2, "float16": 5e-2}
+_PROBES = [
+    Trace("What is 2+3*4?", ["3*4 = 12", "Now add 2.", "2+12 = 15"]),
+    Trace("Solve $x^2 = 9$ for $x > 0$.", ["Take the root:\n$x = \\pm 3$.", "So $\\boxed{3}$."]),
+]
+_MODULE = "modeling_prm"
+
+
+def export(saved: SavedPRM, folder: Path, *, babelscape: bool, dtype: DType) -> float:
+    """Returns the largest difference in a step's score."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists and is not an empty folder. Give a new --output-dir.")
+    _check_possible(saved, babelscape)
+    expected = _scores(saved)
+    folder = folder.resolve()
+    home = folder if folder.exists() else folder.parent  # an empty folder may be a mount, or the working directory
+    home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=home) as scratch:
+        staged = Path(scratch, "model")
+        _write(saved, staged, folder.name, babelscape, dtype)
+        readings = [_scores(SavedPRM(str(staged))), *([_as_babelscape(staged, saved)] if babelscape else [])]
+        gap = max(np.abs(each - expected).max() if each.shape == expected.shape else np.inf for each in readings)
+        if not gap <= _TOLERANCE[dtype]:
+            raise InputError(
+                f"the exported model's scores differ from the original's by {gap:.1e}; nothing was written."
+            )
+        if home == folder:  # nothing loads without config.json, so it comes last
+            for file in sorted(staged.iterdir(), key=lambda file: file.name == "config.json"):
+                file.rename(folder / file.name)
+        else:
+            staged.rename(folder)
+    return float(gap)
+
+
+def _check_possible(saved: SavedPRM, babelscape: bool) -> None:
+    spec, config = saved.spec, saved.source.config
+    if not ClassifierHead.fits(config):
+        raise InputError(
+            f"transformers has no token classifier for {config.model_type}, so {saved.name} cannot be one."
+        )
+    if saved.has_deep_head:
+        raise InputError(f"{saved.name} has a head of several layers, which a stock token classifier cannot hold.")
+    if obstacle := head_of(spec).export_obstacle(config):
+        raise InputError(f"{saved.name} {obstacle}.")
+    if babelscape and not is_causal(config):
+        raise InputError(f"{saved.name} reads in both directions, so one pass cannot score all its steps.")
+    if babelscape and spec.template != named_template("babelscape", saved.source.tokenizer, correct="", wrong=""):
+        raise InputError(f"Babelscape's interface reads its own template; {saved.name} needs prm.template=babelscape.")
+
+
+@torch.no_grad()
+def _write(saved: SavedPRM, staged: Path, title: str, babelscape: bool, dtype: DType) -> None:
+    model: Any = saved.model(dtype=torch.float32, attn_implementation=None, dequantise=True)
+    model = model.merge_and_unload() if saved.source.adapter is not None else model
+    model, spec = head_of(saved.spec).as_classifier(model)
+    *_, head = head_modules(model).values()
+    changes: dict[str, Any] = {"base_in_4bit": False}
+    if len(spec.classes) == 2:  # then a temperature is a scale of the head, and needs no reader's help
+        for parameter in head.parameters():
+            parameter.div_(spec.temperature)
+        changes["temperature"] = 1.0
+    spec = spec.model_copy(update=changes)
+
+    model.config.token_classification_bias = head.bias is not None
+    vars(model.config).pop("auto_map", None)
+    if babelscape:
+        model.config.auto_map = {"AutoModel": f"{_MODULE}.StepScorer"}
+    make_saveable(model)
+    model.to(getattr(torch, dtype)).save_pretrained(staged)
+    saved.source.tokenizer.save_pretrained(staged)
+    spec.save(staged)
+    pieces = PieceTokenizer(saved.source.tokenizer)
+    facts = {
+        "title": title,
+        "origin": Path(saved.name).resolve().name if Path(saved.name).exists() else saved.name,
+        "spec": spec,
+        "stock": type(model).__name__,
+        "babelscape": babelscape,
+        "causal": is_causal(model.config),
+        "start": pieces.bos_ids() if spec.template.add_bos else [],
+        "anchored": pieces.needs_anchor,
+        "positive": [1, 2] if len(spec.classes) == 3 and spec.score_neutral_as == "positive" else [1],
+    }
+    for name in ["README.md", *[f"{_MODULE}.py"] * babelscape]:
+        environment = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+        environment.filters["literal"] = repr
+        text = files(__package__).joinpath("templates", f"{name}.jinja").read_text(encoding="utf-8")
+        (staged / name).write_text(environment.from_string(text).render(facts), encoding="utf-8")
+
+
+def _scores(saved: SavedPRM) -> Any:
+    prm = PRM(LocalScorer.load(saved, ModelSection(), PackingSection(), torch.device("cpu")))
+    return np.concatenate([scored.step_scores for scored in prm.score_traces(_PROBES)])
+
+
+@torch.no_grad()
+def _as_babelscape(folder: Path, saved: SavedPRM) -> Any:
+    """The scores as Babelscape's interface reads them: from the joined text, at the first token of each marker."""
+    options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": None, "use_kernels": False}
+    model = AutoModel.from_pretrained(folder, trust_remote_code=True, **options)  # the code is our own
+    scores = []
+    for trace in _PROBES:
+        steps = "\n".join(f"Step {number}: {step}\nки" for number, step in enumerate(trace.steps, 1))
+        encoded = saved.source.tokenizer(text := f"Problem: {trace.problem}\nSteps:\n{steps}", return_tensors="pt")
+        markers = [encoded.char_to_token(found.start()) for found in re.finditer("ки", text)]
+        scores.append(model(input_ids=encoded.input_ids).pred_scalar[0, markers].sigmoid())
+    return torch.cat(scores).numpy()

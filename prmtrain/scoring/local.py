@@ -1,0 +1,98 @@
+"""Scoring with a model in this process, through the same packs and kernels as training."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+from transformers import PreTrainedModel
+
+from prmtrain.config.recipe import DEFAULT_MAX_TOKENS, ModelSection, PackingSection
+from prmtrain.config.spec import PRMSpec
+from prmtrain.model import cpu_linear
+from prmtrain.model.batch import make_batch
+from prmtrain.model.check import Probe, checked_forward
+from prmtrain.model.published import SavedPRM
+from prmtrain.model.source import ModelSource
+from prmtrain.packing.plan import make_packs
+from prmtrain.runtime import ranks
+from prmtrain.runtime.hardware import default_device, explaining_memory, prefers_bf16
+from prmtrain.scoring.scorer import MarkerScorer, Probabilities
+from prmtrain.types import EncodedTrace, Pack, Trace
+
+
+class LocalScorer(MarkerScorer):
+    """With `shared`, every rank of a launch must score the same traces, and each computes a share of the packs."""
+
+    def __init__(
+        self, model: PreTrainedModel, source: ModelSource, spec: PRMSpec, packing: PackingSection, shared: bool = False
+    ) -> None:
+        super().__init__(source, spec)
+        self.model, self._shared = model, shared
+        self.max_tokens = packing.max_tokens or DEFAULT_MAX_TOKENS
+        self.precision_note = " in float16" if model.dtype == torch.float16 else ""
+        probe = Probe(source.tokenizer, agree=ranks.first_fault) if shared else Probe(source.tokenizer)
+        with _evaluating(model):
+            self.forward = checked_forward(model, packing.layout, kernel=packing.kernel, probe=probe)
+
+    @classmethod
+    def load(
+        cls,
+        saved: SavedPRM,
+        settings: ModelSection,
+        packing: PackingSection,
+        device: torch.device | None = None,
+        *,
+        shared: bool = False,
+    ) -> Self:
+        """Load a saved PRM's weights onto a device: by default the best one, or with `shared` this rank's own."""
+        device = device or (ranks.own_device() if shared else default_device())
+        if shared:
+            ranks.join(device)
+        dtype = getattr(torch, settings.dtype or ("bfloat16" if prefers_bf16(device) else "float32"))
+        with explaining_memory("Set model.dtype=bfloat16, or float16 on an older GPU."), ranks.whole_on_each():
+            model: Any = saved.model(dtype=dtype, attn_implementation=settings.attn_implementation, device=device)
+            model.to(device)
+        cpu_linear.speed_up(model)
+        return cls(model, saved.source, saved.spec, packing, shared)
+
+    def read(self, traces: Sequence[Trace], rows: list[EncodedTrace], progress: bool) -> dict[int, Probabilities]:
+        problems = (traces[row.trace].problem for row in rows)
+        packs = list(make_packs(rows, problems, layout=self.forward.layout, max_tokens=self.max_tokens))
+        starts = np.cumsum([0, *(len(trace.steps) for trace in traces)])
+        table = np.full((starts[-1], len(self.classes)), np.nan)
+        results = self._run_shared(packs, progress) if self._shared else self._run(packs, progress)
+        for pack, probabilities in zip(packs, results, strict=True):
+            trace, step, marker = pack.owners.T
+            table[starts[trace] + step] = probabilities[marker]
+        return dict(enumerate(np.split(table, starts[1:])))
+
+    @torch.inference_mode()
+    @explaining_memory("Lower packing.max_tokens.")
+    def _run(self, packs: list[Pack], progress: bool) -> list[Probabilities]:
+        """Return each pack's class probabilities at its markers."""
+        shown = tqdm(packs, desc="Scoring", unit="pack", disable=not progress)
+        batches = (make_batch(pack, self.forward.layout).to(self.model.device) for pack in shown)
+        with _evaluating(self.model):
+            return [self.head.probabilities(self.forward(self.model, batch)) for batch in batches]
+
+    def _run_shared(self, packs: list[Pack], progress: bool) -> list[Probabilities]:
+        own = sorted(range(len(packs)), key=lambda at: -len(packs[at].input_ids))[ranks.index() :: ranks.count()]
+        results = self._run([packs[at] for at in own], progress and ranks.index() == 0)
+        by_pack = {at: result for share in ranks.gather(list(zip(own, results, strict=True))) for at, result in share}
+        return [by_pack[at] for at in range(len(packs))]
+
+
+@contextmanager
+def _evaluating(model: PreTrainedModel) -> Iterator[None]:
+    """Switch dropout off within a block. A live model may be in the middle of training."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

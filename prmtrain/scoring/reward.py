@@ -1,0 +1,77 @@
+"""A PRM as a reward function for TRL's `GRPOTrainer`."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from prmtrain.data.ledger import Ledger
+from prmtrain.errors import InputError, brief
+from prmtrain.scoring.scorer import Scorer
+from prmtrain.types import Aggregate, ScoredTrace, Trace
+
+Text = str | Sequence[dict[str, Any]]  # plain, or the messages of a conversation
+Splitter = Literal["blank_line", "line"] | Callable[[str], Sequence[str]]
+
+
+def _at_blank_lines(text: str) -> list[str]:
+    return re.split(r"\n[ \t]*\n", text.replace("\r\n", "\n"))
+
+
+_SPLITTERS: dict[str, Callable[[str], Sequence[str]]] = {"blank_line": _at_blank_lines, "line": re.compile("\n").split}
+
+
+class Reward:
+    """Make one with `PRM.reward_function`. It is no `nn.Module`, which TRL would take for a sequence classifier."""
+
+    def __init__(
+        self,
+        scorer: Scorer,
+        aggregate: Aggregate | None,
+        splitter: Splitter,
+        unscored: float | None,
+        problem_column: str | None,
+    ) -> None:
+        if not callable(splitter) and splitter not in _SPLITTERS:
+            raise InputError(f"splitter is {brief(splitter)}; choose from {', '.join(_SPLITTERS)}, or give a function.")
+        scorer.score([], aggregate=aggregate)  # checks the aggregate
+        self.__name__ = "prm"  # what TRL logs it as
+        self._scorer, self._aggregate = scorer, aggregate
+        self._split = splitter if callable(splitter) else _SPLITTERS[splitter]
+        self._unscored, self._problem_column = unscored, problem_column
+
+    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float | None]:
+        scored = self.score_steps(prompts, completions, **columns)
+        if (log_metric := columns.get("log_metric")) is not None and scored:
+            log_metric("prm_unscored", scored.count(None) / len(scored))
+        return [self._unscored if each is None else each.score for each in scored]
+
+    def score_steps(
+        self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any
+    ) -> list[ScoredTrace | None]:
+        """Each completion's steps and their rewards; None if it is empty, or longer than the model can read."""
+        if self._problem_column is not None and self._problem_column not in columns:
+            raise InputError(f"the data set has no column {self._problem_column!r}.")
+        problems = prompts if self._problem_column is None else columns[self._problem_column]
+        if len(problems) != len(completions):
+            raise InputError(f"there are {len(problems)} prompts but {len(completions)} completions.")
+        traces = [self._trace(problem, completion) for problem, completion in zip(problems, completions, strict=True)]
+        scored = iter(self._scorer.score(filter(None, traces), aggregate=self._aggregate, ledger=Ledger("skip")))
+        return [None if trace is None else next(scored) for trace in traces]
+
+    def _trace(self, prompt: Text, completion: Text) -> Trace | None:
+        if not isinstance(prompt, Sequence):
+            raise InputError(f"a problem must be text or messages, not {brief(prompt)}.")
+        if not (questions := _texts(prompt, "user")):
+            raise InputError(f"a prompt has no message from the user: {brief(prompt)}.")
+        parts = [self._split(text) for text in _texts(completion, "assistant")]
+        if any(isinstance(part, str) for part in parts):
+            raise InputError("the splitter returned one string; it must return a list of steps.")
+        steps = [step.strip() for part in parts for step in part if step.strip()]
+        return Trace(questions[-1].strip(), steps) if steps else None
+
+
+def _texts(text: Text, role: str) -> list[str]:
+    if isinstance(text, str):
+        return [text]
+    contents = [message.get("content") or "" for message in text if message.get("role", role) == role]
+    return [each if isinstance(each, str) else "".join(part.get("text") or "" for part in each) for each in contents]

@@ -1,0 +1,97 @@
+"""What differs between DDP, DeepSpeed and FSDP, and what each needs in order to do as the recipe says."""
+
+import os
+from importlib.util import find_spec
+from typing import Any, Literal
+
+import torch
+from transformers import PreTrainedConfig, TrainingArguments
+
+from prmtrain import compat
+from prmtrain.config.recipe import BaseModelSection
+from prmtrain.errors import InputError
+from prmtrain.model.source import ModelSource
+from prmtrain.runtime import launch
+
+
+def launched_with(name: str) -> bool:
+    return os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true"
+
+
+def start_deepspeed(device: torch.device) -> None:
+    if find_spec("deepspeed") is None:
+        raise InputError("DeepSpeed is not installed: pip install deepspeed")
+    if "LOCAL_RANK" not in os.environ:
+        raise InputError("DeepSpeed needs a launcher: accelerate launch --config_file configs/zero2.yaml -m prmtrain")
+    if device.type == "cpu":
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        import deepspeed
+
+        compat.skip_deepspeed_shared_memory()
+        deepspeed.init_distributed("gloo")
+
+
+def adjust(arguments: TrainingArguments) -> None:
+    """Call between building the arguments and loading the model."""
+    if (plugin := arguments.deepspeed_plugin) is not None:
+        config = plugin.deepspeed_config
+        config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True  # else no model is saved
+        if not arguments.optim.startswith("adamw_torch"):  # offloading would silently put Adam in its place
+            config["zero_force_ds_cpu_optimizer"] = False
+        config.setdefault("gradient_clipping", "auto")  # else train.max_grad_norm is not applied
+        if arguments.bf16 and plugin.zero_stage > 0:  # else a step's passes are summed in bf16; stage 0 refuses this
+            config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+        if offloads(arguments, "optimizer") and torch.get_num_threads() == 1:  # as torchrun leaves it
+            cores = len(os.sched_getaffinity(0)) // launch.size_on_node()
+            torch.set_num_threads(max(cores, 1))  # Adam runs on these
+    elif _uses_fsdp(arguments):
+        # Between passes FSDP would otherwise hold every gradient whole.
+        settings: Any = arguments.accelerator_config
+        settings.gradient_accumulation_kwargs = {
+            "sync_each_batch": True,
+            **(settings.gradient_accumulation_kwargs or {}),
+        }
+        compat.shard_on_cpus(arguments)
+
+
+def strategy(arguments: TrainingArguments) -> str:
+    if arguments.deepspeed_plugin is not None:
+        return f"zero{arguments.deepspeed_plugin.zero_stage}"
+    if _uses_fsdp(arguments):
+        return "fsdp"
+    return "ddp" if arguments.world_size > 1 else "single"
+
+
+def offloads(arguments: TrainingArguments, what: Literal["optimizer", "param"]) -> bool:
+    """Whether DeepSpeed keeps this in the host's memory, or on its disk."""
+    zero = arguments.deepspeed_plugin.deepspeed_config["zero_optimization"] if arguments.deepspeed_plugin else {}
+    return zero.get(f"offload_{what}", {}).get("device") in ("cpu", "nvme")
+
+
+def half_precision(arguments: TrainingArguments) -> torch.dtype | None:
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(arguments.mixed_precision)
+
+
+def is_plain(arguments: TrainingArguments) -> bool:
+    """Whether neither DeepSpeed nor FSDP has a hand in the model and its optimiser."""
+    return strategy(arguments) in ("single", "ddp")
+
+
+def shards_weights(arguments: TrainingArguments) -> bool:
+    return strategy(arguments) in ("zero3", "fsdp")
+
+
+def weights_dtype(model: BaseModelSection, source: ModelSource, arguments: TrainingArguments) -> torch.dtype:
+    """DeepSpeed casts the model to bf16 in any case, and an fp32 copy before that could fill the GPU."""
+    cast = arguments.deepspeed_plugin is not None and arguments.bf16 and source.is_stored
+    dtype: torch.dtype = getattr(torch, model.dtype or ("bfloat16" if cast else "float32"))
+    return dtype
+
+
+def may_skip_weights(config: PreTrainedConfig) -> bool:
+    """Whether a pass can leave weights unused, which DDP must then search for at some cost."""
+    return config.get_text_config() is not config or any("expert" in key for key in config.to_dict())
+
+
+def _uses_fsdp(arguments: TrainingArguments) -> bool:
+    return launched_with("fsdp") or bool(arguments.fsdp)

@@ -1,0 +1,114 @@
+"""The trainer behind `train`: `PackTrainer` with resuming, evaluation on held-out packs, and the head's warm-up."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers.trainer_utils import EvalLoopOutput
+
+from prmtrain.data.pipeline import Packed, Prepared
+from prmtrain.errors import InputError
+from prmtrain.evaluation.steps import step_metrics
+from prmtrain.packing.forest import single_trace
+from prmtrain.runtime import ranks
+from prmtrain.scoring.calibration import step_scores
+from prmtrain.training import tracking
+from prmtrain.training.head_warmup import HeadWarmup
+from prmtrain.training.resumable import ResumableTrainer
+from prmtrain.training.steps import StepLoader
+from prmtrain.training.summaries import example_table, list_names
+from prmtrain.training.trainer import PackTrainer
+from prmtrain.types import Pack, class_of
+
+_MOST_RERUNS = 500  # of single traces, to find those that make a loss infinite
+
+
+class RunTrainer(ResumableTrainer, PackTrainer):
+    def __init__(self, data: Prepared, head_warmup_steps: int, **given: Any) -> None:
+        self._train, self._held_out = data.train, data.held_out
+        sets: dict[str, Any] = {
+            "train_dataset": data.train.packs,
+            "eval_dataset": data.held_out and data.held_out.packs,
+        }
+        super().__init__(packs=data.train.packs, sizes=data.train.sizes, **sets, **given)
+        self.eval_scores: dict[tuple[int, int], float] = {}  # of the latest evaluation, by trace and step
+        self._head_warmup = HeadWarmup(given["model"], head_warmup_steps) if head_warmup_steps else None
+        if self._head_warmup is not None:
+            self.add_callback(self._head_warmup)
+
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        is_new, optimiser = self.optimizer is None, super().create_optimizer(model)
+        if is_new and self._head_warmup is not None:
+            self._head_warmup.split_groups(optimiser)
+        return optimiser
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            logs["sharing_ratio"] = self._train.summary["sharing_ratio"]
+        super().log(logs, start_time)
+
+    def complete_model(self, folder: Path) -> None:
+        self.head.spec.save(folder)
+
+    def after_last_step(self) -> None:
+        """Record the kernel, and send the trackers scored examples: held-out ones, or else those of one pack."""
+        self.summary["kernel"] = self.forward.kernel if self.forward.layout == "tree" else None
+        if self.args.report_to:
+            scores = self.eval_scores if self._held_out else self._scores(*self._predict(self.packs[:1])[1:])
+            tracking.log_table(self, example_table((self._held_out or self._train).traces, scores))
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        return None  # `evaluation_loop` has the packs
+
+    def evaluation_loop(self, *_: Any, metric_key_prefix: str = "eval", **__: Any) -> EvalLoopOutput:
+        """Evaluate on the held-out packs. The stock loop averages means and pads, neither of which suits packs."""
+        held = self._held_out
+        assert held is not None
+        losses, pairs, table = self._predict(held.packs)
+        if faulty := [held.packs[at] for at, loss in enumerate(losses) if not math.isfinite(loss)]:
+            raise InputError(f"eval_loss is not finite at step {self.state.global_step}{self._blame(faulty, held)}")
+        labels: list[Any] = [trace.labels for trace in held.traces]
+        classes = np.array([class_of(labels[trace][step]) for trace, step in pairs])
+        loss = math.fsum(losses) / (math.fsum(map(self.weight_of, held.packs)) or 1)
+        metrics = {"loss": loss, **step_metrics(table, classes, self.head.spec.score_neutral_as)}
+        self.eval_scores = self._scores(pairs, table)
+        self.eval_metrics = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
+        if (best := self.args.metric_for_best_model) is not None and metrics.get(best) is None:
+            raise InputError(f"train.metric_for_best_model is {best}, which this evaluation data leaves undefined.")
+        defined = {name: value for name, value in self.eval_metrics.items() if value is not None}
+        return EvalLoopOutput(predictions=table, label_ids=classes, metrics=defined, num_samples=len(pairs))
+
+    def blame(self, items: list[int]) -> str:
+        return self._blame([self.packs[item] for item in items], self._train)
+
+    def _blame(self, packs: list[Pack], data: Packed) -> str:
+        """Name the traces whose loss is not finite. Attention spreads a NaN over a pack, so each is run again alone."""
+        owners = [(pack, trace) for pack in packs for trace in np.unique(pack.owners[:, 0]).tolist()]
+        rerun = owners[:_MOST_RERUNS]
+        losses = self._predict([single_trace(pack, trace) for pack, trace in rerun])[0] if rerun else []
+        alone = [trace for (_, trace), loss in zip(rerun, losses, strict=True) if not math.isfinite(loss)]
+        suspects = sorted(set(alone or (trace for _, trace in owners)))
+        names = list_names([f"{trace.id} ({trace.origin})" for trace in map(data.traces.__getitem__, suspects)])
+        if 0 < len(alone) < len(rerun):
+            return f", for {names}. The other traces of their packs are fine."
+        return f", for {names}. Lower train.learning_rate."
+
+    @torch.no_grad()
+    def _predict(self, packs: Sequence[Pack]) -> tuple[list[float], list[tuple[int, int]], NDArray[np.float64]]:
+        """Run packs on all ranks. Returns each pack's summed loss, the (trace, step) pairs and their probabilities."""
+        self.model_wrapped.eval()
+        sizes, own = [len(pack.input_ids) for pack in packs], []
+        for inputs in StepLoader(sizes, lambda items: {"batch": self.batch_of(packs, items)}, per_step=len(packs)):
+            markers = self.markers_of(self.model_wrapped, inputs["batch"])
+            loss, table = self.summed_loss(markers).item(), self.head.probabilities(markers.outputs)
+            own += [(item, loss, table[markers.pack.owners[:, 2]]) for item in inputs["pass"].items]
+        _, losses, tables = zip(*sorted(result for share in ranks.gather(own) for result in share), strict=True)
+        pairs = [(trace, step) for pack in packs for trace, step, _ in pack.owners.tolist()]
+        return list(losses), pairs, np.concatenate(tables)
+
+    def _scores(self, pairs: list[tuple[int, int]], table: NDArray[np.float64]) -> dict[tuple[int, int], float]:
+        return dict(zip(pairs, step_scores(table, self.head.spec.score_neutral_as).tolist(), strict=True))

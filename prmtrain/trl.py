@@ -1,0 +1,1 @@
+"""`PRMConfig` and `PRMTrainer`, for scripts that were written against TRL's."""

@@ -1,0 +1,1 @@
+"""Deciding whether a solution is right: grading its answer, or running its tests."""

@@ -1,0 +1,88 @@
+"""What users may rely on, as lines of text. `python -m tests.released.surface` adds the new ones to surface.txt."""
+
+import argparse
+import dataclasses
+import inspect
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+import prmtrain
+from prmtrain.cli import parsers
+from prmtrain.config.recipe import Recipe, SFTRecipe
+from prmtrain.config.section import Section
+from prmtrain.scoring.reward import Reward
+
+LISTING = Path(__file__).with_name("surface.txt")
+
+
+def surface():
+    """One promise each. The listing joins those that differ only after ` = `, as in `--to = fover | trace`."""
+    lines = {*_command(parsers()[0], "prmtrain"), *_keys(Recipe, "recipe "), *_keys(SFTRecipe, "sft-recipe ")}
+    for name in prmtrain.__all__:
+        lines.update(_python(getattr(prmtrain, name), name))
+    return lines | {
+        line for name in ("__call__", "score_steps") for line in _python(vars(Reward)[name], f"reward.{name}")
+    }
+
+
+def pinned():
+    lines = (line.partition(" = ") for line in LISTING.read_text().splitlines())
+    return {stem + sign + choice for stem, sign, choices in lines for choice in choices.split(" | ")}
+
+
+def listing(promises):
+    stems = {}
+    for promise in sorted(promises):
+        stem, sign, choice = promise.partition(" = ")
+        stems.setdefault(stem + sign, []).append(choice)
+    return "".join(f"{stem}{' | '.join(choices)}\n" for stem, choices in stems.items())
+
+
+def _command(parser, name):
+    yield name
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for word, subparser in action.choices.items():
+                yield from _command(subparser, f"{name} {word}")
+        elif not isinstance(action, argparse._HelpAction):
+            for flag in action.option_strings:
+                plain = f"{name} {flag}" + " VALUE" * (action.nargs != 0)
+                yield from [f"{name} {flag} = {choice}" for choice in action.choices or ()] or [plain]
+            if not action.option_strings:
+                yield f"{name} <{action.dest}>"
+    for key in parser.get_default("keys") or ():
+        yield f"{name} KEY=VALUE under = {key}"
+
+
+def _keys(section, prefix):
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        yield from _values(field.annotation, prefix + name)
+
+
+def _values(kind, key):
+    if get_origin(kind) is Literal:
+        yield from (f"{key} = {value}" for value in get_args(kind))
+    elif get_origin(kind) is None and inspect.isclass(kind) and issubclass(kind, Section):
+        yield from _keys(kind, f"{key}.")
+    else:
+        for part in get_args(kind):
+            yield from _values(part, key)
+
+
+def _python(value, name):
+    yield f"python {name}"
+    if inspect.isclass(value):
+        yield from (f"python {name} is a {base.__name__}" for base in value.__bases__ if base is not object)
+        for member in vars(value):
+            if not member.startswith("_"):
+                yield from _python(getattr(value, member), f"{name}.{member}")
+    if inspect.isroutine(value) or dataclasses.is_dataclass(value):
+        for place, each in enumerate(p for p in inspect.signature(value).parameters.values() if p.name != "self"):
+            default = "" if each.default is each.empty else f"={each.default!r}"
+            kind = f"{place}: " if each.kind is each.POSITIONAL_OR_KEYWORD else "**" * (each.kind is each.VAR_KEYWORD)
+            yield f"python {name}({kind}{each.name}{default})"
+
+
+if __name__ == "__main__":
+    LISTING.write_text(listing(pinned() | surface()))

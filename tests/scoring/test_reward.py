@@ -1,0 +1,101 @@
+import json
+import math
+import runpy
+import sys
+
+import pytest
+import torch
+from datasets import Dataset
+
+from prmtrain import PRM, InputError
+from tests.support import ROOT, runs, tiny
+from tests.support.runs import weights
+
+
+@pytest.fixture(scope="module")
+def prm(trained):
+    return PRM.from_pretrained(trained(), device="cpu")
+
+
+def test_plain_and_chat_completions_get_the_prms_score(prm):
+    reward = prm.reward_function(aggregate="product")
+    expected = [math.prod(prm.score("Q", steps).step_scores) for steps in (["a\nb", "c"], ["no separator"])]
+    texts = ["a\nb\n\n\n\nc\n\n", "no separator"]
+    assert reward(prompts=["Q\n\n"] * 2, completions=texts, completion_ids=None) == pytest.approx(expected, abs=1e-5)
+    prompt = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": [{"type": "text", "text": "Q"}]}]
+    chats = [[{"role": "assistant", "content": text}, {"role": "tool", "content": "7"}] for text in texts]
+    assert reward(prompts=[prompt] * 2, completions=chats) == pytest.approx(expected, abs=1e-5)
+    by_column = prm.reward_function(aggregate="product", problem_column="question")
+    assert by_column(prompts=["Solve: Q"] * 2, completions=texts, question=["Q"] * 2) == pytest.approx(
+        expected, abs=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("splitter", "steps"), [("line", ["a; b", "c"]), (lambda text: text.split(";"), ["a", "b\nc"])]
+)
+def test_splitters_and_rewards_by_step(prm, splitter, steps):
+    (scored,) = prm.reward_function(splitter=splitter).score_steps(["Q"], ["a; b\nc"])
+    assert list(scored.trace.steps) == steps
+    assert scored.step_scores == pytest.approx(prm.score("Q", steps).step_scores, abs=1e-5)
+
+
+@pytest.mark.parametrize("unscored", [0.0, -1.0, None])
+def test_empty_and_overlong_completions_have_a_defined_reward(prm, unscored):
+    completions, logged = ["", " \n\n ", [{"role": "assistant", "content": None}], "x" * 2000, "a"], {}
+    reward = prm.reward_function(unscored=unscored)
+    got = reward(prompts=["Q"] * 5, completions=completions, log_metric=logged.__setitem__)
+    assert got == [unscored] * 4 + [pytest.approx(prm.score("Q", ["a"]).score)]
+    assert (logged, reward(prompts=["Q"], completions=[""])) == ({"prm_unscored": 0.8}, [unscored])
+
+
+@pytest.mark.parametrize("options", [{"splitter": "\n"}, {"aggregate": "sum"}])
+def test_a_wrong_option_shows_at_once(prm, options):
+    with pytest.raises(InputError, match="choose from"):
+        prm.reward_function(**options)
+
+
+def test_grpo_takes_it_for_conversations(prm, tmp_path):
+    from trl import GRPOConfig, GRPOTrainer
+
+    tokenizer = tiny.demo_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
+    policy = tiny.save_base_model(tmp_path / "policy", "llama", tokenizer)
+    sizes = {"per_device_train_batch_size": 4, "num_generations": 4, "max_completion_length": 6, "max_steps": 1}
+    config = GRPOConfig(
+        str(tmp_path), use_cpu=True, bf16=False, logging_steps=1, save_strategy="no", report_to="none", **sizes
+    )
+    prompts = Dataset.from_list([{"prompt": [{"role": "user", "content": "What is 1 + 3?"}]}] * 2)
+    trainer = GRPOTrainer(model=str(policy), reward_funcs=prm.reward_function(), args=config, train_dataset=prompts)
+    trainer.train()
+    assert 0 < trainer.state.log_history[0]["rewards/prm/mean"] < 1
+    assert trainer.state.log_history[0]["grad_norm"] > 0
+
+
+def test_the_grpo_recipe_changes_the_policy(base_model, trained, tmp_path):
+    options = ["--policy", base_model("llama"), "--prm", trained(), "--steps", 2]
+    many = tiny.write_jsonl(tmp_path / "many.jsonl", tiny.branching_rows(8))
+    runs.finish(
+        [sys.executable, ROOT / "recipes/grpo/train.py", *options, "--problems", many],
+        tmp_path / "log",
+        cwd=tmp_path,
+        env=runs.environment(HF_HUB_OFFLINE=1, HF_HUB_DISABLE_TELEMETRY=1),
+    )
+    history = json.loads((tmp_path / "runs/grpo/trainer_state.json").read_text())["log_history"]
+    assert [0 < entry["rewards/prm/mean"] < 1 for entry in history[:2]] == [True, True]
+    assert not torch.equal(weights(tmp_path / "runs/grpo"), weights(base_model("llama")))
+
+
+def test_the_grpo_recipe_overwrites_nothing(trained, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--output-dir", str(trained())])
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(ROOT / "recipes/grpo/train.py"), run_name="__main__")
+    assert "is not empty" in capsys.readouterr().err
+
+
+def test_steps_are_never_characters_and_a_blank_line_may_hold_spaces(prm):
+    assert prm.reward_function().score_steps(["P"], ["a\n \nb"])[0].trace.steps == ("a", "b")
+    with pytest.raises(InputError, match="list of steps"):
+        prm.reward_function(splitter=str.strip)(["P"], ["ab"])
+    with pytest.raises(InputError, match="not None"):
+        prm.reward_function(problem_column="problem")(["P"], ["ab"], problem=[None])

@@ -1,0 +1,6 @@
+"""What the tests share. No test imports another."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+STORED = ROOT / "tests/released/stored"
