@@ -14,9 +14,10 @@ from benchmarks.speed import untrained_prm
 from benchmarks.workloads import PHASE_1, save_model
 from prmtrain import Trace, read_traces
 from prmtrain.cli.search import CACHE_TOKENS
-from prmtrain.config.load import load_recipe
-from prmtrain.model.published import ScoringSource
-from prmtrain.scoring.cached import CachingPRM
+from prmtrain.config.recipe import ModelSection, PackingSection
+from prmtrain.model.published import SavedPRM
+from prmtrain.scoring.cached import CachedScorer
+from prmtrain.scoring.local import LocalScorer
 
 STEPS, CANDIDATES = 10, 4
 CONTENDERS = {
@@ -44,9 +45,9 @@ def searches(traces: list[Trace]) -> Iterator[list[list[Trace]]]:
 def run(arguments: Namespace, folder: Path) -> None:
     """One problem at a time, so that no contender gains by batching problems."""
     chosen = [*searches(read_traces(arguments.data / PHASE_1))][: arguments.problems or 20]
-    source = ScoringSource(str(untrained_prm(save_model(folder / "model", arguments.layers, arguments.shape), folder)))
+    source = SavedPRM(str(untrained_prm(save_model(folder / "model", arguments.layers, arguments.shape), folder)))
     prms = {
-        name: CachingPRM(source, load_recipe(None, [f"packing.layout={layout}"]), None, tokens)
+        name: CachedScorer(source, LocalScorer.load(source, ModelSection(), PackingSection(layout=layout)), tokens)
         for name, (tokens, layout) in CONTENDERS.items()
     }
     seconds: dict[str, list[float]] = defaultdict(list)
@@ -55,7 +56,7 @@ def run(arguments: Namespace, folder: Path) -> None:
         for name, prm in prms.items():
             start, tokens[name], scores[name] = time.perf_counter(), 0, []
             for rounds in chosen:
-                scores[name] += [each.step_scores[-1] for siblings in rounds for each in prm.score_traces(siblings)]
+                scores[name] += [each.step_scores[-1] for siblings in rounds for each in prm.score(siblings)]
                 tokens[name] += prm.release("search")
             seconds[name].append(time.perf_counter() - start)
     print(f"Scoring {len(chosen)} searches of {STEPS} steps with {CANDIDATES} candidates a step\n")

@@ -25,11 +25,11 @@ from prmtrain.config.load import load_recipe
 from prmtrain.encoding.encoder import Encoder
 from prmtrain.encoding.templates import OUR_INSTRUCTION, fover_opening
 from prmtrain.model import cpu_linear
-from prmtrain.model.load import ModelSource
+from prmtrain.model.source import ModelSource
 from prmtrain.packing.forest import build_pack
 from prmtrain.runtime.hardware import reuse_freed_memory
 from prmtrain.training.resolve import model_source, resolve
-from prmtrain.training.run import train
+from prmtrain.training.train import train
 from prmtrain.types import EncodedTrace
 
 BATCH = 8
@@ -62,13 +62,13 @@ class Epoch:
 
 def tree(job: Job) -> Epoch:
     """The whole of `prmtrain train`, timed by the same clock of `Trainer` as TRL is."""
+    reuse_freed_memory(torch.device("cpu"))  # as the command does
     load, loop, outputs = ModelSource.model, Trainer.train, []
     with (
         patch.object(ModelSource, "model", lambda *given, **named: _frozen(load(*given, **named))),
         patch.object(Trainer, "train", lambda *given, **named: outputs.append(loop(*given, **named))),
     ):
         result = train(job.recipe())
-    assert result is not None
     return Epoch(outputs[0].metrics["train_runtime"], result.metrics["packed_tokens"])
 
 
@@ -132,7 +132,7 @@ def sft(job: Job) -> Epoch:
 def score(job: Job) -> Epoch:
     """Unlike the two below, this time includes tokenising."""
     prm, traces, tokens = PRM.from_pretrained(job.model, device="cpu"), read_traces(job.rows), []
-    prm._model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
+    prm.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
     return Epoch(_timed(lambda: prm.score_traces(traces)), sum(tokens))
 
 
@@ -175,7 +175,7 @@ def encoded_rows(job: Job, *, labelled: bool = True) -> list[EncodedTrace]:
     recipe = job.recipe()
     source = model_source(recipe.model)
     return list(
-        Encoder(source.tokenizer, resolve(recipe, source)[1]).encode(read_traces(job.rows), labelled_only=labelled)
+        Encoder(source.tokenizer, resolve(recipe, source)[1].spec).encode(read_traces(job.rows), labelled_only=labelled)
     )
 
 

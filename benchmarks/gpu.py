@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import cycle, islice
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,8 @@ from prmtrain.model.attention import suits_flash
 from prmtrain.model.batch import make_batch
 from prmtrain.model.check import Probe, checked_forward
 from prmtrain.model.forward import MarkerForward, compile_layers
-from prmtrain.model.heads import summed_loss
+from prmtrain.objectives.base import Markers
+from prmtrain.objectives.cross_entropy import CrossEntropy
 from prmtrain.packing.plan import make_packs
 from prmtrain.types import EncodedTrace, Kernel, Layout, Pack
 
@@ -35,7 +35,6 @@ SHAPES = {
 }
 # Dense bf16 TFLOP/s, by the makers' data sheets. The first name that matches counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
-_SPEC: Any = SimpleNamespace(head="classifier", loss="cross_entropy")
 _VOCABULARY = 151_936
 
 
@@ -142,7 +141,7 @@ def throughput(model: Any, forward: MarkerForward, packs: list[Pack], per_step: 
 
 def _loss(model: Any, forward: MarkerForward, pack: Pack) -> Tensor:
     batch = make_batch(pack, forward.layout).to(model.device)
-    return summed_loss(forward(model, batch), batch, _SPEC)
+    return CrossEntropy().loss(Markers(forward(model, batch), batch.target_mass, pack))
 
 
 def _autocast(model: Any, half: bool) -> Callable[[Any], Any]:

@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from prmtrain.training.dataset import prepare_data
 from transformers import AutoTokenizer
 
+from benchmarks import workloads
 from benchmarks.measure import apart, print_table, spread
 from benchmarks.raw_rows import write_raw_rows
 from benchmarks.workloads import PHASE_1
@@ -72,8 +72,8 @@ def floor(path: Path, shape: str) -> tuple[float, None]:
 def prepared(path: Path, shape: str) -> tuple[float, dict[str, Any]]:
     """All that `train` does with its data, up to the first pack in hand."""
     recipe = load_recipe(None, [f"model.name_or_path={shape}", f"data.train={path}"])
-    recipe, spec = resolve(recipe, source := model_source(recipe.model))
+    resolve(recipe, source := model_source(recipe.model))  # which loads the tokenizer
     start = time.perf_counter()
-    data = prepare_data(recipe, spec, source.tokenizer, "tree").train
+    data = workloads.prepared(recipe, source).train
     assert len(data.packs[0].input_ids) == data.sizes[0]
     return time.perf_counter() - start, data.summary

@@ -28,7 +28,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from prmtrain.training.dataset import prepare_data
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
@@ -39,14 +38,14 @@ from benchmarks.contenders import import_trl, trl_rows
 from benchmarks.measure import apart, print_table
 from benchmarks.quality import Curve, reached, timed_curve
 from benchmarks.speed import install_trl
-from benchmarks.workloads import PHASE_1, SHAPE
+from benchmarks.workloads import PHASE_1, SHAPE, prepared
 from prmtrain import PRM, Trace, read_traces
 from prmtrain.config.load import load_recipe
 from prmtrain.model import cpu_linear
 from prmtrain.model.batch import make_batch
 from prmtrain.model.check import checked_forward
 from prmtrain.training.resolve import model_source, resolve
-from prmtrain.training.run import train
+from prmtrain.training.train import train
 
 TESTED = 200  # problems
 TRL_RATES = (3e-5, 1e-4, 3e-4)
@@ -92,8 +91,7 @@ def first_loss(arguments: argparse.Namespace, folder: Path) -> None:
         lines.append([head, ", ".join(f"{result.metrics['train_loss']:.3f}" for result in results if result)])
     print_table(("Head", "First loss, by seed"), lines)
     recipe = load_recipe(None, keys)
-    recipe, spec = resolve(recipe, source := model_source(recipe.model))
-    data = prepare_data(recipe, spec, source.tokenizer, "tree").train
+    data = prepared(recipe, model_source(recipe.model)).train
     masses = np.array([pack.target_mass.sum(axis=0) for pack in data.packs])
     losses = masses @ -np.log(data.prior) / masses.sum(axis=1)
     print(
@@ -167,9 +165,9 @@ def probe(arguments: argparse.Namespace, folder: Path) -> None:
     """Logistic regression on the frozen model's state at each marker, and step length."""
     keys = [f"model.name_or_path={arguments.model}", "packing.max_tokens=8192", "packing.branch_tokens=8192"]
     own = load_recipe("smollm2-prm800k", [*keys, f"data.train={arguments.data / PHASE_1}"])
-    recipe, spec = resolve(own, source := model_source(own.model))
-    split = prepare_data(recipe, spec, source.tokenizer, "tree")
-    model, seen = source.model(spec, dtype=torch.float32), list[torch.Tensor]()
+    _, head = resolve(own, source := model_source(own.model))
+    split = prepared(own, source)
+    model, seen = source.model(head, dtype=torch.float32), list[torch.Tensor]()
     cpu_linear.speed_up(model)
     forward = checked_forward(model, "tree")
     model.score.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))

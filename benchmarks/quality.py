@@ -22,8 +22,8 @@ from benchmarks.measure import print_table, spread
 from benchmarks.workloads import save_rows
 from prmtrain import Trace
 from prmtrain.config.load import load_recipe
-from prmtrain.training.run import train
-from prmtrain.training.trainer import PRMTrainer
+from prmtrain.training.run_trainer import RunTrainer
+from prmtrain.training.train import train
 
 Curve = list[tuple[float, float]]  # seconds and AUROC
 
@@ -90,7 +90,7 @@ def _curve(keys: list[str], rate: float, seed: int) -> Curve:
 def timed_curve(keys: list[str], seed: int) -> Curve:
     """The clock stands still during evaluation."""
     curve: Curve = []
-    begin, evaluate, origin = PRMTrainer.begin, PRMTrainer.evaluation_loop, [0.0]
+    begin, evaluate, origin = RunTrainer.begin, RunTrainer.evaluation_loop, [0.0]
 
     def started(*given: Any) -> None:
         origin[0] = time.perf_counter()
@@ -103,7 +103,7 @@ def timed_curve(keys: list[str], seed: int) -> Curve:
         origin[0] = time.perf_counter() - seconds
         return output
 
-    with tempfile.TemporaryDirectory() as folder, patch.multiple(PRMTrainer, begin=started, evaluation_loop=evaluated):
+    with tempfile.TemporaryDirectory() as folder, patch.multiple(RunTrainer, begin=started, evaluation_loop=evaluated):
         quiet = ["data.cache=false", "train.save_strategy=no", "train.use_cpu=true", "train.disable_tqdm=true"]
         train(
             load_recipe(None, [*quiet, *keys, f"train.seed={seed}", f"data.seed={seed}", f"train.output_dir={folder}"])

@@ -10,7 +10,7 @@ from statistics import median
 from benchmarks.contenders import CONTENDERS, Epoch, Job, warmed
 from benchmarks.measure import apart, print_table, spread
 from benchmarks.workloads import WORKLOADS, Workload, save_model, save_rows
-from prmtrain.training.run import train
+from prmtrain.training.train import train
 
 _HEADER = ("", "Runs", "Tokens", "Seconds an epoch", "Labels a second", "Peak GB", "Time over prmtrain's")
 

@@ -10,7 +10,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from prmtrain import Trace, read_traces
-from prmtrain.config.recipe import DEFAULT_MAX_TOKENS
+from prmtrain.config.recipe import DEFAULT_MAX_TOKENS, Recipe
+from prmtrain.data.pipeline import Prepared
+from prmtrain.encoding.encoder import Encoder
+from prmtrain.model.source import ModelSource
+from prmtrain.packing.sizes import PackSettings
+from prmtrain.training import cache
+from prmtrain.training.resolve import resolve
 
 SHAPE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PHASE_1 = "prm800k/phase1_test.stepwise-critic.parquet"
@@ -100,3 +106,10 @@ def save_model(folder: Path, layers: int, shape: str = SHAPE) -> Path:
     AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
     AutoTokenizer.from_pretrained(shape).save_pretrained(folder)
     return folder
+
+
+def prepared(recipe: Recipe, source: ModelSource) -> Prepared:
+    """The packs that `train` would make of a recipe."""
+    recipe, head = resolve(recipe, source)
+    settings = PackSettings.of(recipe.packing, recipe.train, "tree")
+    return cache.prepared(recipe.data, Encoder(source.tokenizer, head.spec), recipe.prm.class_weights, settings)[0]

@@ -17,9 +17,9 @@ from pydantic import (
     model_validator,
 )
 
-from prmtrain.config.registry import FORMATS, HEADS, OBJECTIVES
+from prmtrain.config.registry import FORMATS, FROM_PYTHON, HEADS, OBJECTIVES
 from prmtrain.config.section import Section
-from prmtrain.config.spec import FROM_PYTHON, LabelTokens, Side, Template
+from prmtrain.config.spec import LabelTokens, Side, Template
 from prmtrain.config.yaml_text import Spelt
 from prmtrain.types import Aggregate, Kernel
 

@@ -56,3 +56,4 @@ class Registry:
 FORMATS = Registry("data.formats", by_file=False)
 HEADS = Registry("model.heads", by_file=True)
 OBJECTIVES = Registry("objectives", by_file=True)
+FROM_PYTHON = "python:"  # in a saved recipe, before the name of a loss that was passed to `train`

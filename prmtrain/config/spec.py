@@ -14,7 +14,6 @@ from prmtrain.types import CLASSES, Aggregate
 SPEC_FILE = "prm.json"
 SPEC_FORMAT_VERSION: Final = 1
 
-FROM_PYTHON = "python:"  # before the name of a loss that was passed to `train`
 Side = Literal["positive", "negative"]
 _Text = Annotated[str, Field(min_length=0)]  # with any constraint, pydantic refuses what is not Unicode
 

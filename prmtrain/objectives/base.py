@@ -23,8 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prmtrain.config.registry import OBJECTIVES
-from prmtrain.config.spec import FROM_PYTHON
+from prmtrain.config.registry import FROM_PYTHON, OBJECTIVES
 from prmtrain.errors import InputError, brief
 from prmtrain.model.batch import send
 from prmtrain.types import Pack

@@ -9,7 +9,8 @@ import torch
 from transformers import modeling_utils
 
 from prmtrain import PRM, InputError
-from prmtrain.model.load import ModelSource
+from prmtrain.model.heads.base import head_of
+from prmtrain.model.load import open_model
 
 SECRET = "not-a-real-secret-0123456789"
 
@@ -69,8 +70,8 @@ def test_no_kernel_is_fetched_unless_it_is_named_and_trusted(trained, tmp_path, 
     with pytest.raises(InputError, match=r"some/kernel is code from the Hub.*trust_remote_code"):
         PRM.from_pretrained(folder, attn_implementation="some/kernel")
     assert no_hub_kernels == []
-    source = ModelSource(str(folder), trust_remote_code=True)
-    source.model(source.spec, dtype=torch.float32, attn_implementation="some/kernel")
+    source = open_model(str(folder), trust_remote_code=True)
+    source.model(head_of(source.spec), dtype=torch.float32, attn_implementation="some/kernel")
     assert set(no_hub_kernels) == {"some/kernel"}
 
 

@@ -31,7 +31,7 @@ def spec_for(tokenizer, *overrides):
     source = SimpleNamespace(
         name="tiny", spec=None, adapter=None, tokenizer=tokenizer, config=tiny.config("llama", len(tokenizer))
     )
-    return resolve(load_recipe(None, overrides), source)[1]
+    return resolve(load_recipe(None, overrides), source)[1].spec
 
 
 @functools.cache

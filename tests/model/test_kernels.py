@@ -15,12 +15,11 @@ from prmtrain.model.attention.mask import tree_masks
 from prmtrain.model.batch import make_batch
 from prmtrain.model.check import checked_forward, flash_fault
 from prmtrain.model.forward import MarkerForward
-from prmtrain.model.heads import summed_loss
 from prmtrain.packing.forest import build_pack
 from prmtrain.packing.spans import spans_of, tile_starts
 from prmtrain.training import resumable
 from tests.support.forests import encoded, forests
-from tests.support.models import FOREST, HEADS, load, packs_of, random_model
+from tests.support.models import FOREST, HEADS, load, packs_of, random_model, summed_loss
 from tests.support.oracle import relative_error
 from tests.support.runs import logged, weights
 
@@ -170,12 +169,14 @@ def test_layers_are_compiled_once_for_packs_of_any_size(train):
     settings = ("train.max_steps=5", "train.packs_per_step=1", "packing.max_tokens=30", "train.logging_steps=1")
     frames, seen = torch._dynamo.utils.counters["frames"], []
     with pytest.MonkeyPatch.context() as patch:
-        watch = resumable.ResumableTrainer.watch
-        patch.setattr(
-            resumable.ResumableTrainer,
-            "watch",
-            lambda t, loss, own: seen.append((frames["total"], t._sizes[own.items[0]])) or watch(t, loss, own),
-        )
+        count = resumable.ResumableTrainer.compute_loss
+
+        def counting(trainer, model, inputs, **named):
+            loss = count(trainer, model, inputs, **named)
+            seen.append((frames["total"], len(inputs["batch"].pack.input_ids)))
+            return loss
+
+        patch.setattr(resumable.ResumableTrainer, "compute_loss", counting)
         compiled = train(*settings, "train.torch_compile_backend=eager", name="compiled")
     counts, sizes = zip(*seen, strict=True)
     assert len(set(sizes)) > 1 and len(set(counts)) == 1 and counts[0] > 0

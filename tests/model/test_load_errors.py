@@ -13,7 +13,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 from prmtrain import PRM, InputError
-from prmtrain.model.load import ModelSource
+from prmtrain.model.load import open_model
 from tests.support import local_hub
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
@@ -68,14 +68,14 @@ def test_without_a_network(use_hub, trained, monkeypatch):
     with local_hub.serve({"local/whole": trained(), "local/part": trained("lora.r=2")}) as address:
         use_hub(address)
         expected = PRM.from_pretrained("local/whole").score("P", ["a"]).step_scores
-        assert ModelSource("local/part").spec is not None  # which fetches no weights
+        assert open_model("local/part").spec is not None  # which fetches no weights
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         use_hub(f"http://127.0.0.1:{deaf.getsockname()[1]}")
         with pytest.raises(InputError, match=r"the Hub cannot be reached. Check the network"):
             PRM.from_pretrained("local/other")
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-        part = ModelSource("local/part")
+        part = open_model("local/part")
         for load in (lambda: PRM.from_pretrained("local/other"), lambda: part.model(part.spec, dtype=torch.float32)):
             with pytest.raises(InputError, match="not all in the cache, and HF_HUB_OFFLINE is set"):
                 load()
@@ -98,7 +98,7 @@ def test_a_full_gpu_is_not_taken_for_a_bad_model(base_model, monkeypatch):
 
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", fill)
     with pytest.raises(torch.OutOfMemoryError):
-        ModelSource(str(base_model("llama"))).model(None, dtype=torch.float32)
+        open_model(str(base_model("llama"))).model(None, dtype=torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -112,6 +112,6 @@ def test_a_full_gpu_is_not_taken_for_a_bad_model(base_model, monkeypatch):
     ],
 )
 def test_in_a_folder(base_model, tmp_path, files, message):
-    source = ModelSource(str(copy(base_model("llama"), tmp_path / "m", **files)))
+    source = open_model(str(copy(base_model("llama"), tmp_path / "m", **files)))
     with pytest.raises(InputError, match=message):
         source.tokenizer, source.model(None, dtype=torch.float32)

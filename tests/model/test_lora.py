@@ -10,7 +10,7 @@ from transformers import AutoModelForTokenClassification
 from prmtrain import PRM, InputError, Trace, read_traces
 from prmtrain.config.spec import PRMSpec
 from prmtrain.encoding.encoder import Encoder
-from prmtrain.model.load import ModelSource
+from prmtrain.model.load import open_model
 from tests.support import oracle
 from tests.support.runs import ONE_SGD_STEP, SOLUTION, scores, weights
 
@@ -57,7 +57,7 @@ def test_every_head_is_trained_saved_and_reloaded(train, rows_file, head, precis
 
 def test_four_bit_weights_are_really_used(train):
     run = train(*LORA, "model.load_in_4bit=true")
-    layers = {name: type(layer).__name__ for name, layer in PRM.from_pretrained(run.folder)._model.named_modules()}
+    layers = {name: type(layer).__name__ for name, layer in PRM.from_pretrained(run.folder).model.named_modules()}
     assert {kind for name, kind in layers.items() if name.endswith("base_layer")} == {"Linear4bit"}
     assert layers["base_model.model.score.modules_to_save.default"] == "Linear"
     assert scores(run.folder) != pytest.approx(scores(train(*LORA, name="plain").folder), abs=1e-4)
@@ -69,7 +69,7 @@ def test_the_gradient_is_that_of_stock_peft_row_by_row(train, base_model, rows_f
     base = AutoModelForTokenClassification.from_pretrained(base_model("llama"))
     model = PeftModel.from_pretrained(base, start, is_trainable=True).eval()
     spec, traces, rows = PRMSpec.load(start / "prm.json"), read_traces(rows_file), []
-    encoded = Encoder(ModelSource(str(start)).tokenizer, spec).encode(traces)
+    encoded = Encoder(open_model(str(start)).tokenizer, spec).encode(traces)
     for trace, row in zip(traces, encoded, strict=True):
         pairs = zip(row.markers, trace.labels, strict=True)
         rows.append((row.input_ids.tolist(), [(at, y == "neutral" or y, 1.0) for at, y in pairs if y is not None]))

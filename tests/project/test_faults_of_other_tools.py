@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from prmtrain.training.dataset import prepare_data
 
+from benchmarks.workloads import prepared
 from prmtrain import PRM, InputError, Trace
 from prmtrain.config.load import load_recipe
-from prmtrain.training.resolve import model_source, resolve
+from prmtrain.training.resolve import model_source
 from tests.support import known_policy, tiny
 
 
@@ -74,10 +74,9 @@ def test_masked_soft_and_late_labels_are_the_same_from_the_cache(tmp_path, caplo
     recipe = load_recipe(
         None, ["model.name_or_path=demo:tiny", f"data.train={tiny.write_jsonl(tmp_path / 'r', [row])}"]
     )
-    recipe, spec = resolve(recipe, source := model_source(recipe.model))
     caplog.set_level("INFO", "prmtrain")
     for _ in range(2):
-        (pack,) = prepare_data(recipe, spec, source.tokenizer, "tree").train.packs
+        (pack,) = prepared(recipe, model_source(recipe.model)).train.packs
         assert pack.owners[:, 1].tolist() == [0, 1, 3, 4]
         assert pack.target_mass.tolist() == [[0, 1], [1, 0], [0, 1], [0.75, 0.25]]
     assert caplog.messages.count("Preparing the data.") == 1

@@ -11,7 +11,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 
 from prmtrain.config.load import bundled_recipes, load_recipe, load_sft_recipe
 from prmtrain.model import lora
-from prmtrain.model.load import ModelSource
+from prmtrain.model.load import open_model
 from prmtrain.sweep.definition import base_recipe, load_sweep
 from prmtrain.training.resolve import resolve
 from tests.support import local_hub, runs, tiny
@@ -119,7 +119,7 @@ def test_an_sft_recipe_trains(home, name, solutions):
 
 def test_the_lora_recipes_weight_counts():
     shape = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28}
-    recipe, spec = resolve(load_recipe("lora-7b"), ModelSource("demo:tiny"))
+    recipe, spec = resolve(load_recipe("lora-7b"), open_model("demo:tiny"))
     with torch.device("meta"):
         model = hf.Qwen2ForTokenClassification(hf.Qwen2Config(vocab_size=152064, num_key_value_heads=4, **shape))
         frozen = model.model.num_parameters()

@@ -1,17 +1,36 @@
 """What users may rely on, as lines of text. `python -m tests.released.surface` adds the new ones to surface.txt."""
 
 import argparse
-import dataclasses
 import inspect
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
+from transformers import Trainer, TrainingArguments
+
 import prmtrain
+from prmtrain import trl
 from prmtrain.cli import parsers
 from prmtrain.config.recipe import Recipe, SFTRecipe
+from prmtrain.config.registry import Registry
 from prmtrain.config.section import Section
+from prmtrain.evaluation.run import Performance
+from prmtrain.objectives.base import Markers
 from prmtrain.scoring.reward import Reward
+from prmtrain.training.run import TrainResult
 
+# Of these classes, only the members named here are public.
+MEMBERS = {
+    "Format": ["name", "fields", "read", "trace"],
+    "Head": ["name", "module"],
+    "Markers": ["logits", "targets", "traces"],
+    "Objective": ["name", "scope", "loss", "weight"],
+    "Performance": ["table"],
+    "TrainResult": ["prm", "metrics", "output_dir"],
+    "trl.PRMConfig": "max_length max_completion_length disable_dropout step_separator train_on_last_step_only dataset_num_proc".split(),  # noqa: SIM905
+    "trl.PRMTrainer": ["tokenize_row", "create_model_card"],
+}
+CONSTRUCTED = ("Trace", "ScoredTrace", "PRM", "trl.PRMTrainer")  # by users
+PUBLIC_BASES = (ValueError, dict, Trainer, TrainingArguments)
 LISTING = Path(__file__).with_name("surface.txt")
 
 
@@ -20,6 +39,8 @@ def surface():
     lines = {*_command(parsers()[0], "prmtrain"), *_keys(Recipe, "recipe "), *_keys(SFTRecipe, "sft-recipe ")}
     for name in prmtrain.__all__:
         lines.update(_python(getattr(prmtrain, name), name))
+    for value in (TrainResult, Markers, Performance, trl.PRMConfig, trl.PRMTrainer):
+        lines.update(_python(value, "trl." * (value.__module__ == trl.__name__) + value.__name__))
     return lines | {
         line for name in ("__call__", "score_steps") for line in _python(vars(Reward)[name], f"reward.{name}")
     }
@@ -57,11 +78,13 @@ def _command(parser, name):
 def _keys(section, prefix):
     for name, field in section.model_fields.items():
         yield prefix + name
-        yield from _values(field.annotation, prefix + name)
+        yield from _values(field.rebuild_annotation(), prefix + name)
 
 
 def _values(kind, key):
-    if get_origin(kind) is Literal:
+    if isinstance(kind, Registry):
+        yield from (f"{key} = {name}" for name in kind.names() if kind[name].__module__.startswith("prmtrain."))
+    elif get_origin(kind) is Literal:
         yield from (f"{key} = {value}" for value in get_args(kind))
     elif get_origin(kind) is None and inspect.isclass(kind) and issubclass(kind, Section):
         yield from _keys(kind, f"{key}.")
@@ -73,11 +96,13 @@ def _values(kind, key):
 def _python(value, name):
     yield f"python {name}"
     if inspect.isclass(value):
-        yield from (f"python {name} is a {base.__name__}" for base in value.__bases__ if base is not object)
-        for member in vars(value):
-            if not member.startswith("_"):
-                yield from _python(getattr(value, member), f"{name}.{member}")
-    if inspect.isroutine(value) or dataclasses.is_dataclass(value):
+        yield from (f"python {name} is a {base.__name__}" for base in value.__mro__[1:] if base in PUBLIC_BASES)
+        for member in MEMBERS.get(name, [member for member in vars(value) if not member.startswith("_")]):
+            assert hasattr(value, member) or any(
+                member in vars(base).get("__annotations__", ()) for base in value.__mro__
+            )
+            yield from _python(getattr(value, member, None), f"{name}.{member}")
+    if inspect.isroutine(value) or name in CONSTRUCTED:
         for place, each in enumerate(p for p in inspect.signature(value).parameters.values() if p.name != "self"):
             default = "" if each.default is each.empty else f"={each.default!r}"
             kind = f"{place}: " if each.kind is each.POSITIONAL_OR_KEYWORD else "**" * (each.kind is each.VAR_KEYWORD)

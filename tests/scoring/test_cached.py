@@ -7,9 +7,10 @@ import pytest
 
 from prmtrain import PRM, Trace
 from prmtrain.config.load import load_recipe
-from prmtrain.model.published import ScoringSource
+from prmtrain.model.published import SavedPRM
 from prmtrain.scoring import cached
-from prmtrain.scoring.cached import CachingPRM
+from prmtrain.scoring.cached import CachedScorer
+from prmtrain.scoring.local import LocalScorer
 
 MODELS = {
     "scalar": ("llama", "prm.head=scalar", "prm.template=babelscape"),
@@ -23,7 +24,8 @@ STEPS = ["2 + 3 = 5", "2 + 3 = 5\n\n1 + 1 = 2", "2 + 3", "Add", "5 - 1 = 3 Add 4
 
 
 def caching(folder, tokens, *overrides):
-    return CachingPRM(ScoringSource(str(folder)), load_recipe(None, overrides), None, tokens)
+    saved, recipe = SavedPRM(str(folder)), load_recipe(None, overrides)
+    return CachedScorer(saved, LocalScorer.load(saved, recipe.model, recipe.packing), tokens)
 
 
 def rounds():
@@ -48,12 +50,12 @@ def test_scores_equal_those_of_the_finished_trace_whatever_the_memory(trained, n
     folder = trained(*MODELS[name][1:], family=MODELS[name][0])
     plain = PRM.from_pretrained(folder, layout="rows")
     expected = [plain.score_traces(traces) for traces in rounds()]
-    lengths = sorted(len(row.input_ids) for traces in rounds() for row in plain._encoder.encode(traces))
+    lengths = sorted(len(row.input_ids) for traces in rounds() for row in plain.scorer._encoder.encode(traces))
     costs = []
     for tokens, pack in [(9999, 2048), (2 * lengths[-1], 40), (lengths[-1], 2048), (lengths[20], 2048)]:
         prm = caching(folder, tokens, f"packing.max_tokens={pack}")
         for traces, wanted in zip(rounds(), expected, strict=True):
-            assert columns(prm.score_traces(traces)) == pytest.approx(columns(wanted), abs=1e-5)
+            assert columns(prm.score(traces)) == pytest.approx(columns(wanted), abs=1e-5)
         costs.append(sum(map(prm.release, range(3))))
         assert not prm._slots._used.any()
     assert costs[0] < costs[2] < sum(lengths) if name != "convolution" else costs[0] == sum(lengths)
@@ -61,13 +63,13 @@ def test_scores_equal_those_of_the_finished_trace_whatever_the_memory(trained, n
 
 def test_each_token_is_computed_once_and_siblings_in_one_pass(trained):
     prm, passes = caching(trained(), 9999), []
-    prm._model.register_forward_pre_hook(lambda _, a, k: passes.append(k["input_ids"].numel()), with_kwargs=True)
+    prm._inner.model.register_forward_pre_hook(lambda _, a, k: passes.append(k["input_ids"].numel()), with_kwargs=True)
     every = []
     for depth in range(10):
         siblings = [Trace("What is 1?", ["Add 1"] * depth + [f"Add {n}"], id="own") for n in range(4)]
-        prm.score_traces(siblings)
+        prm.score(siblings)
         every += siblings
-    prm.score_traces(every)
+    prm.score(every)
     paths = [tuple(row.input_ids) for row in prm._encoder.encode(every)]
     distinct = {path[:end] for path in paths for end in range(1, len(path) + 1)}
     assert (len(passes), sum(passes), prm.release("own")) == (10, len(distinct), len(distinct))

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, AutoTokenizer
 
 from prmtrain import PRM, InputError, Trace, read_traces
-from prmtrain.model.heads import class_probabilities
+from prmtrain.model.heads.base import Head
 from tests.support import tiny
 
 MODELS = {
@@ -58,13 +58,13 @@ def test_a_score_does_not_depend_on_its_neighbours_or_the_pack(folder, rows_file
 
 @pytest.mark.parametrize("options", [{"max_tokens": 1}, {"layout": "rows"}])
 def test_a_shared_step_ties_exactly_however_its_packs_round(folder, rows_file, monkeypatch, options):
-    noise = np.random.default_rng(0)
+    noise, probabilities = np.random.default_rng(0), Head.probabilities
 
-    def rounded(logits, spec):
-        exact = class_probabilities(logits, spec)
+    def rounded(head, outputs):
+        exact = probabilities(head, outputs)
         return exact * noise.uniform(1, 1 + 1e-6, exact.shape)
 
-    monkeypatch.setattr("prmtrain.scoring.prm.class_probabilities", rounded)
+    monkeypatch.setattr(Head, "probabilities", rounded)
     by_prefix = defaultdict(set)
     for item in PRM.from_pretrained(folder, **options).score_traces(read_traces(rows_file)):
         for at, score in enumerate(item.step_scores):

@@ -7,6 +7,8 @@ import transformers as hf
 
 from prmtrain.config.load import load_recipe
 from prmtrain.model.attention import mask
+from prmtrain.model.heads.base import head_of
+from prmtrain.objectives.base import Markers, as_objective
 from prmtrain.packing.plan import make_packs
 from prmtrain.training.resolve import model_source, resolve
 from tests.support import tiny
@@ -34,9 +36,14 @@ FOREST = [
 def load(folder, head, kernel=None):
     recipe = load_recipe(None, [f"model.name_or_path={folder}", *HEADS[head]])
     source = model_source(recipe.model)
-    _, spec = resolve(recipe, source)
+    _, own = resolve(recipe, source)
     # With no prior a new head is drawn. One at zero would pass no gradient down, and so hide a wrong mask.
-    return source.model(spec, dtype=torch.float32, attn_implementation=kernel), spec, source.tokenizer
+    return source.model(own, dtype=torch.float32, attn_implementation=kernel), own.spec, source.tokenizer
+
+
+def summed_loss(outputs, batch, spec, objective=None):
+    markers = Markers(outputs, batch.target_mass, batch.pack, head_of(spec).class_logits)
+    return as_objective(objective or spec.loss, spec.head).loss(markers)
 
 
 def packs_of(rows, spec, layout, max_tokens):

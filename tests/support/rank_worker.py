@@ -15,7 +15,7 @@ import torch
 
 from prmtrain.cli import main
 from prmtrain.runtime import ranks
-from prmtrain.training import dataset, resumable
+from prmtrain.training import cache, resumable
 from tests.support import runs
 
 
@@ -53,8 +53,8 @@ def spy(owner, name, note):
 
 jobs, results, seen = Path(sys.argv[1]), {}, {}
 spy(resumable.ResumableTrainer, "count_step", lambda trainer: seen.update(observe(trainer)))
-spy(resumable.ResumableTrainer, "watch", lambda trainer, loss, own: seen["items"].extend(own.items))
-spy(dataset, "_cached", lambda *_: seen.update(prepared=True))
+spy(resumable.ResumableTrainer, "training_step", lambda _, __, inputs, *___: seen["items"].extend(inputs["pass"].items))
+spy(cache, "_cached_files", lambda *_: seen.update(prepared=True))
 for name, job in json.loads(jobs.read_text()).items():
     if "cut" in job:
         ranks.on_main(lambda job=job: runs.as_if_killed(*job["cut"]) and None)

@@ -61,12 +61,13 @@ def test_whatever_changes_the_packs_is_a_miss(train, base_model, rows_file, tmp_
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda data: data[: len(data) // 2], lambda data: data.replace(b"traces", b"trices")]
+    ("name", "damage"),
+    [("train.packs", lambda data: data[: len(data) // 2]), ("facts", lambda data: data.replace(b"traces", b"trices"))],
 )
-def test_a_damaged_entry_is_prepared_again(train, cache, damage):
+def test_a_damaged_entry_is_prepared_again(train, cache, name, damage):
     first = train(name="first")
     (entry,) = cache.iterdir()
-    entry.write_bytes(damage(entry.read_bytes()))
+    (entry / name).write_bytes(damage((entry / name).read_bytes()))
     second = train(name="second")
     assert (hit(second), "is damaged" in second.err, hit(train())) == (False, True, True)
     assert torch.equal(weights(first.folder), weights(second.folder))

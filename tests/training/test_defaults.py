@@ -16,7 +16,7 @@ from benchmarks.gpu import random_trees
 from prmtrain.config.load import load_recipe
 from prmtrain.packing.plan import packed_tokens
 from prmtrain.training import defaults
-from prmtrain.training.trainer import PRMTrainer
+from prmtrain.training.run_trainer import RunTrainer
 from tests.support import STORED, oracle, tiny
 from tests.support.runs import ONE_SGD_STEP, as_if_killed, logged, metrics, scores, weights
 
@@ -159,10 +159,10 @@ def test_a_run_resumes_in_and_after_its_warm_up(train, tmp_path, step):
 
 
 def test_the_packs_of_a_step_join_and_the_gradient_stays(train, trained, monkeypatch):
-    passes, collate = [], PRMTrainer.collate
+    passes, collate = [], RunTrainer.collate
     keys = (f"model.name_or_path={trained()}", *ONE_SGD_STEP, "packing.max_tokens=50", "train.packs_per_step=16")
     start = weights(trained())
-    monkeypatch.setattr(PRMTrainer, "collate", lambda self, items: passes.append(items) or collate(self, items))
+    monkeypatch.setattr(RunTrainer, "collate", lambda self, items: passes.append(items) or collate(self, items))
     joined = train(*keys)
     assert len(passes) == 1 and len(passes[0]) == joined.metrics["packs"] >= 4
     singly = train(*keys, "train.packs_per_pass=1", name="singly")

@@ -17,7 +17,7 @@ from prmtrain.model.forward import MarkerForward
 from prmtrain.runtime import hardware
 from prmtrain.training import memory
 from prmtrain.training.resolve import model_source, resolve
-from prmtrain.training.trainer import PRMTrainer
+from prmtrain.training.run_trainer import RunTrainer
 from tests.support import ROOT, runs, tiny
 from tests.support.models import sees_siblings
 from tests.support.oracle import relative_error
@@ -119,7 +119,7 @@ def test_each_rank_takes_its_own_gpu(monkeypatch):
     ],
 )
 def test_running_out_of_memory_names_the_keys(train, monkeypatch, keys, advice):
-    monkeypatch.setattr(PRMTrainer, "compute_loss", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(RunTrainer, "compute_loss", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     run = train(*keys, "train.use_cpu=true")
     assert run.code == 2 and f"out of memory. {advice}" in run.err
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from prmtrain.training.prepare import PackedCorpus
 from transformers import TrainerCallback
 
 from prmtrain.config.recipe import TrainSection
@@ -15,12 +14,13 @@ from prmtrain.model.attention import kernels, mask
 from prmtrain.model.batch import make_batch
 from prmtrain.model.check import checked_forward
 from prmtrain.model.forward import MarkerForward
-from prmtrain.model.heads import summed_loss
+from prmtrain.model.heads.base import head_of
+from prmtrain.objectives.base import as_objective
 from prmtrain.training.arguments import RunArguments, training_arguments
-from prmtrain.training.trainer import PRMTrainer
+from prmtrain.training.trainer import PackTrainer
 from tests.support import oracle
 from tests.support.forests import forests
-from tests.support.models import FOREST, HEADS, load, packs_of, sees_siblings
+from tests.support.models import FOREST, HEADS, load, packs_of, sees_siblings, summed_loss
 
 TOLERANCE = 1e-5
 CASES = [
@@ -123,14 +123,11 @@ class KeepGradient(TrainerCallback):
 def test_trainer_gradient_does_not_depend_on_accumulation(
     base_model, tmp_path, head, max_tokens, packs, accumulation, joined
 ):
-    model, spec, tokenizer = load(base_model("mistral"), head)
+    model, spec, _ = load(base_model("mistral"), head)
     expected = oracle.mean_loss(model, FOREST, spec)
     gradient = oracle.gradient(model, expected)
     own = packs_of(FOREST, spec, "tree", max_tokens)
-    sizes, masses = [len(pack.input_ids) for pack in own], [float(pack.target_mass.sum()) for pack in own]
-    corpus = PackedCorpus(own, [], sizes, masses, [], 0.0, {}, {"sharing_ratio": 1}, "", "")
-    assert len(corpus.packs) == packs
-
+    assert len(own) == packs
     section = TrainSection(
         output_dir=str(tmp_path),
         packs_per_step=accumulation,
@@ -143,7 +140,14 @@ def test_trainer_gradient_does_not_depend_on_accumulation(
     )
     forward = checked_forward(model.eval(), "tree")
     arguments = training_arguments(section, RunArguments, metrics=())
-    trainer = PRMTrainer(model, arguments, tokenizer=tokenizer, spec=spec, forward=forward, train=corpus, held_out=None)
+    parts = {"forward": forward, "head": head_of(spec), "objective": as_objective(spec.loss, spec.head)}
+    parts |= {
+        "packs": own,
+        "sizes": [len(pack.input_ids) for pack in own],
+        "per_step": accumulation,
+        "per_pass": joined,
+    }
+    trainer = PackTrainer(model=model, args=arguments, train_dataset=own, **parts)
     trainer.add_callback(kept := KeepGradient())
     result = trainer.train()
     assert result.global_step == 1

@@ -162,7 +162,7 @@ def test_two_runs_cannot_share_a_folder(train, tmp_path):
 def spawn():
     """Runs a command in a real process, forked from one that has done the slow imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["prmtrain.training.run", __name__, "deepspeed"])
+    context.set_forkserver_preload(["prmtrain.training.train", __name__, "deepspeed"])
 
     def start(*arguments, file_limit=None):
         process = context.Process(target=run_command, args=([*map(str, arguments)], file_limit), daemon=True)
@@ -204,8 +204,8 @@ def test_ten_kills_end_in_the_weights_of_an_unbroken_run(spawn, command, tmp_pat
         process.kill()
         process.join()
         assert process.exitcode == -signal.SIGKILL
-        assert checkpoints.newest_whole(folder).step > newest
-        newest = checkpoints.newest_whole(folder).step
+        assert checkpoints.newest_complete(folder).step > newest
+        newest = checkpoints.newest_complete(folder).step
         in_a_save += max(steps_in(folder)) > newest
     print(f"{in_a_save} of the 10 kills hit a save")
     last = spawn(*command, f"train.output_dir={folder}")
@@ -217,8 +217,10 @@ def test_ten_kills_end_in_the_weights_of_an_unbroken_run(spawn, command, tmp_pat
 
 
 def test_an_old_checkpoint_goes_only_after_the_new_one_is_whole(train, tmp_path, monkeypatch):
-    seal, present = checkpoints.seal, []
-    monkeypatch.setattr(checkpoints, "seal", lambda *given: (present.append(steps_in(tmp_path / "run")), seal(*given)))
+    seal, present = checkpoints.write_manifest, []
+    monkeypatch.setattr(
+        checkpoints, "write_manifest", lambda *given: (present.append(steps_in(tmp_path / "run")), seal(*given))
+    )
     run = train(*SHORT, "train.save_total_limit=1")
     assert present == [[1], [1, 2], [2, 3], [3, 4], [4, 5], [5, 6]]
     assert steps_in(run.folder) == [6]
@@ -261,7 +263,7 @@ def test_sigterm_to_one_rank_stops_all_at_the_same_step(command, tmp_path):
         wait_until(lambda: (folder / "log.jsonl").exists() and (folder / "log.jsonl").stat().st_size)
         next(rank for rank in launch.children() if rank.environ().get("RANK") == "1").terminate()
         assert launch.wait(120) == 0, (tmp_path / "log").read_text()
-    files = checkpoints.newest_whole(folder).seal["files"]
+    files = checkpoints.newest_complete(folder).manifest["files"]
     assert {"rng_state_0.pth", "rng_state_1.pth"} <= set(files)
     assert sum(name.endswith("optim_states.pt") for name in files) == 2
 
@@ -279,7 +281,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(cli, spawn, command, tmp_p
     process.join(120)
     message = (tmp_path / "log").read_text()
     assert process.exitcode == 2, message
-    assert "cannot save" in message and "checkpoint-1 is whole" in message
+    assert "cannot save" in message and "checkpoint-1 is complete" in message
     assert (steps_in(folder), contents(folder / "checkpoint-1")) == ([1], before)
     assert cli(*command, f"train.output_dir={folder}").code == 0
     assert torch.equal(weights(folder), weights(tmp_path / "whole"))
@@ -316,7 +318,7 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint(train, trained):
     assert run.code == 2
     assert "not finite" in run.err and "Lower train.learning_rate" in run.err
     assert not (run.folder / "prm.json").exists()
-    assert weights(checkpoints.newest_whole(run.folder).folder).isfinite().all()
+    assert weights(checkpoints.newest_complete(run.folder).folder).isfinite().all()
 
 
 def test_infinite_weights_are_never_saved(train):

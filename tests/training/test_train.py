@@ -10,7 +10,7 @@ from transformers import AutoModelForTokenClassification
 from prmtrain import PRM, read_traces
 from prmtrain.config.spec import PRMSpec
 from prmtrain.encoding.encoder import Encoder
-from prmtrain.model.load import ModelSource
+from prmtrain.model.load import open_model
 from tests.support import oracle, tiny
 from tests.support.runs import ONE_SGD_STEP, SOLUTION, weights
 
@@ -45,7 +45,7 @@ def test_a_step_from_a_file_has_the_row_by_row_gradient(train, rows_file):
     model = AutoModelForTokenClassification.from_pretrained(start)
     spec, traces = PRMSpec.load(start / "prm.json"), read_traces(rows_file)
     rows = []
-    encoded = Encoder(ModelSource(str(start)).tokenizer, spec).encode(traces)
+    encoded = Encoder(open_model(str(start)).tokenizer, spec).encode(traces)
     for trace, row in zip(traces, encoded, strict=True):
         pairs = zip(row.markers, trace.labels, strict=True)
         steps = [(at, label == "neutral" or label, 1.0) for at, label in pairs if label is not None]

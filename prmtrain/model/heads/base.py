@@ -3,8 +3,10 @@
 Shapes: M markers, C classes, O outputs of the head.
 """
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,9 +21,11 @@ from transformers import (
 
 from prmtrain import compat
 from prmtrain.config.registry import HEADS
-from prmtrain.config.spec import LabelTokens, PRMSpec, Template
-from prmtrain.encoding.pieces import PieceTokenizer
 from prmtrain.errors import InputError
+
+if TYPE_CHECKING:  # the GPU benchmark runs without pydantic
+    from prmtrain.config.spec import LabelTokens, PRMSpec, Template
+    from prmtrain.encoding.pieces import PieceTokenizer
 
 
 class Head:

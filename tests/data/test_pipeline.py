@@ -1,15 +1,17 @@
 """Which labels reach the loss, and the counts of those that do not."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from prmtrain.training.corpus import read_corpora
-from prmtrain.training.prepare import supervise
 
 from prmtrain import InputError
 from prmtrain.config.load import load_recipe
+from prmtrain.data import pipeline
 from prmtrain.data.holdout import problems_of
+from prmtrain.data.ledger import Ledger
+from prmtrain.data.sources import list_source
 from prmtrain.encoding.encoder import Encoder
 from prmtrain.training.resolve import model_source, resolve
 from tests.support.rows import PHASE_2
@@ -27,11 +29,13 @@ def prepare(tmp_path):
         path = write_jsonl(tmp_path / "rows.jsonl", rows)
         recipe = load_recipe(None, ["model.name_or_path=demo:tiny", f"data.train={path}", *overrides])
         source = model_source(recipe.model)
-        recipe, spec = resolve(recipe, source)
-        corpus, held_out = read_corpora(recipe.data)
-        encoded = supervise(corpus, Encoder(source.tokenizer, spec), recipe).rows
-        targets = [dict(zip(row.steps.tolist(), row.target_mass.tolist(), strict=True)) for row in encoded]
-        return targets, corpus, held_out
+        (recipe, head), ledger = resolve(recipe, source), Ledger()
+        sources, held = pipeline.choose([*map(list_source, recipe.data.train)], recipe.data, ledger)
+        encoder = Encoder(source.tokenizer, head.spec)
+        encoded = pipeline.encode(sources, encoder, recipe.data, recipe.prm.class_weights, ledger)
+        targets = [dict(zip(row.steps.tolist(), row.target_mass.tolist(), strict=True)) for row in encoded.rows]
+        held_out = SimpleNamespace(traces=[trace for each in held for trace in each.traces])
+        return targets, SimpleNamespace(traces=encoded.traces, counts=ledger.counts), held_out
 
     return run
 
