@@ -21,7 +21,9 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--problems", type=int, help="default: 20, or 200 for quality")
-    parser.add_argument("--work", nargs="+", choices=("phase1", "phase2", "prefixes", "unbranched", "score"))
+    parser.add_argument(
+        "--work", nargs="+", choices=("phase1", "phase2", "prefixes", "unbranched", "trl_script", "score")
+    )
     parser.add_argument("--rows", type=int, default=100_000, help="raw rows to prepare")
     parser.add_argument("--plot", type=Path, default=Path("quality.png"), help="where quality draws its curves")
     arguments = parser.parse_args(argv)

@@ -91,6 +91,13 @@ def trl(job: Job) -> Epoch:
     return _trainer_epoch(job, trainer, config(**_settings(job)), classifier(job), trl_rows(job.rows))
 
 
+def import_changed(job: Job) -> Epoch:
+    """The same script as `trl`, with `prmtrain.trl` in its place."""
+    from prmtrain.trl import PRMConfig, PRMTrainer
+
+    return _trainer_epoch(job, PRMTrainer, PRMConfig(**_settings(job)), classifier(job), trl_rows(job.rows))
+
+
 def import_trl(folder: Path | None) -> tuple[Any, Any]:
     """`PRMConfig` and `PRMTrainer`, from where `speed.install_trl` has put them."""
     sys.path.insert(0, str(folder))
@@ -149,6 +156,7 @@ CONTENDERS: dict[str, tuple[str, Callable[[Job], Epoch]]] = {
     "limit": ("the limit", limit),
     "rows": ("sorted rows", rows),
     "trl": ("TRL PRMTrainer", trl),
+    "import_changed": ("prmtrain.trl", import_changed),
     "sft": ("TRL SFTTrainer", sft),
     "score": ("prmtrain", score),
     "score_sorted": ("sorted batches", score_sorted),

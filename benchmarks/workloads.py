@@ -85,6 +85,7 @@ WORKLOADS = {
     "unbranched": Workload(
         "Train, unbranched rows", "processbench/gsm8k.json", whole_solutions, ("tree", "rows", "trl")
     ),
+    "trl_script": Workload("A script for TRL, PRM800K phase 1", PHASE_1, as_trained, ("import_changed", "trl")),
     "score": Workload(
         "Score, 8 samples a problem",
         "best_of_n/qwen_math_cot_100_n8.jsonl",

@@ -30,7 +30,7 @@ def as_sources(data: Data, name: str) -> tuple[Source, ...]:
 
 def is_named_data(data: Data) -> bool:
     """Return whether this is a mapping from names to data, and not the keys of one source."""
-    return isinstance(data, Mapping) and bool(data) and "path" not in data and "rows" not in data
+    return isinstance(data, Mapping) and bool(data) and not _is_source(data)
 
 
 def rows_of(source: InMemory, default_splits: Sequence[str]) -> Callable[[], Iterator[Any]]:

@@ -174,18 +174,18 @@ def input_names(paths: Sequence[str]) -> list[str]:
 def _inputs(data: Data) -> dict[str, Listing]:
     if isinstance(data, tuple) and not data:
         raise InputError("there is nothing to evaluate on. Give data, or a recipe with data.eval.")
+    if isinstance(data, dict) and any(isinstance(each, Listing) for each in data.values()):
+        return data  # from the command, which needs the files earlier
     if not is_named_data(data):
         sources = as_sources(data, "data")
         paths = [each.path.strip("<>") if isinstance(each, InMemory) else each.path for each in sources]
         data = dict(zip(input_names(paths), sources, strict=True))
     inputs = {}
     for name, given in data.items():
-        if not isinstance(given, Listing):
-            first, *others = as_sources(given, name)
-            if others:
-                raise InputError(f"{name} is several sources. Give each a name of its own.")
-            given = list_source(first, TEST_SPLITS)
-        inputs[str(name)] = given
+        first, *others = as_sources(given, name)
+        if others:
+            raise InputError(f"{name} is several sources. Give each a name of its own.")
+        inputs[str(name)] = list_source(first, TEST_SPLITS)
     return inputs
 
 

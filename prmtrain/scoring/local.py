@@ -53,7 +53,8 @@ class LocalScorer(MarkerScorer):
             ranks.join(device)
         dtype = getattr(torch, settings.dtype or ("bfloat16" if prefers_bf16(device) else "float32"))
         with explaining_memory("Set model.dtype=bfloat16, or float16 on an older GPU."), ranks.whole_on_each():
-            model: Any = saved.model(dtype=dtype, attn_implementation=settings.attn_implementation, device=device)
+            with torch.random.fork_rng(devices=[]):  # an adapter is initialised at random before it is loaded
+                model: Any = saved.model(dtype=dtype, attn_implementation=settings.attn_implementation, device=device)
             model.to(device)
         cpu_linear.speed_up(model)
         return cls(model, saved.source, saved.spec, packing, shared)

@@ -26,7 +26,10 @@ MEMBERS = {
     "Objective": ["name", "scope", "loss", "weight"],
     "Performance": ["table"],
     "TrainResult": ["prm", "metrics", "output_dir"],
-    "trl.PRMConfig": "max_length max_completion_length disable_dropout step_separator train_on_last_step_only dataset_num_proc".split(),  # noqa: SIM905
+    "trl.PRMConfig": [
+        *("max_length", "max_completion_length", "disable_dropout"),
+        *("step_separator", "train_on_last_step_only", "dataset_num_proc"),
+    ],
     "trl.PRMTrainer": ["tokenize_row", "create_model_card"],
 }
 CONSTRUCTED = ("Trace", "ScoredTrace", "PRM", "trl.PRMTrainer")  # by users

@@ -12,7 +12,9 @@ def test_nothing_public_is_removed():
 
 
 def test_all_that_is_public_is_pinned():
-    assert sorted(surface() - pinned()) == [], "if these are meant to stay for ever, run `python tests/surface.py`"
+    assert sorted(surface() - pinned()) == [], (
+        "if these are meant to stay for ever, run `python -m tests.released.surface`"
+    )
 
 
 @pytest.mark.parametrize(
