@@ -52,7 +52,7 @@ AGGREGATES: dict[str, Callable[[Sequence[float]], float]] = {
 
 
 def class_of(label: bool | float | str) -> int:
-    """The class that a label is counted under; a soft label goes to the nearer one."""
+    """Return the class that a label is counted under; a soft label goes to the nearer one."""
     if isinstance(label, str):
         return NEUTRAL
     return CORRECT if label >= THRESHOLD else WRONG
@@ -100,7 +100,7 @@ class Trace:
         object.__setattr__(self, "labels", labels)
 
     def to_dict(self) -> dict[str, Any]:
-        """The trace as a row of prmtrain's JSONL format."""
+        """Return the trace as a row of prmtrain's JSONL format."""
         row = {
             "id": self.id,
             "problem": self.problem,
@@ -157,6 +157,7 @@ class ScoredTrace:
         return next((index for index, score in enumerate(self.step_scores) if score < THRESHOLD), -1)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the trace and its scores as a row of `prmtrain score`'s output."""
         row = self.trace.to_dict()
         if "step_scores" in row:  # scored before: another model's scores are replaced
             row.pop("step_probabilities", None)
@@ -170,17 +171,17 @@ class ScoredTrace:
 
 @dataclass(frozen=True, slots=True)
 class EncodedTrace:
-    """What row-by-row training would see of a trace. Only the steps in `steps` are read."""
+    """A trace as token ids: one row of row-by-row training. `steps` lists those that are scored or trained on."""
 
     trace: int  # the trace's index in the list that was encoded
     input_ids: Ints  # [L]
     steps: Ints  # [S] step indices, rising
-    markers: Ints  # [S] the position at which each step is read
+    markers: Ints  # [S] the position of each step's marker, where the head is read
     ends: Ints  # [S] the position after each step's last token
-    target_mass: Floats  # [S, C] weight x label distribution
+    target_mass: Floats  # [S, C] each label as a distribution over the classes, times its weight
 
     def select(self, keep: NDArray[np.bool_] | slice) -> EncodedTrace:
-        """Read only some of the steps, and leave out the tokens after the last of them."""
+        """Return the row with only some of its steps, and without the tokens after the last of them."""
         ends = self.ends[keep]
         input_ids = self.input_ids[: ends[-1] if len(ends) else 0]
         return EncodedTrace(self.trace, input_ids, self.steps[keep], self.markers[keep], ends, self.target_mass[keep])
@@ -188,12 +189,15 @@ class EncodedTrace:
 
 @dataclass(frozen=True, slots=True)
 class Pack:
-    """A forest in depth-first order. Token i sees token j exactly when j <= i < subtree_end[j]."""
+    """Several rows as one sequence: a forest in depth-first order, in which a shared prefix is stored once.
+
+    Token i attends to token j exactly when j <= i < subtree_end[j].
+    """
 
     input_ids: Ints  # [T]
     position_ids: Ints  # [T] depth in the tree
-    subtree_end: Ints  # [T]
-    marker_index: Ints  # [M] rising
+    subtree_end: Ints  # [T] the index after a token's last descendant
+    marker_index: Ints  # [M] the tokens at which the head is read, in rising order
     target_mass: Floats  # [M, C] summed over the traces that reach the marker
     owners: Ints  # [K, 3] trace, step, and the marker that scores it
     owner_mass: Floats  # [K, C] each pair's own share of `target_mass`

@@ -56,7 +56,7 @@ _KEPT = (
 
 
 def gradient(recipe: Recipe, device: torch.device, half: torch.dtype | None) -> dict[str, Any]:
-    """The gradient of one packed tree, in the run's kernel and precision, against its single rows in fp32.
+    """Compare the gradient of one packed tree, in the run's kernel and precision, with its single rows' in fp32.
 
     In half precision it may be off by three times as much as those same rows are in half precision.
     """
@@ -72,7 +72,7 @@ def gradient(recipe: Recipe, device: torch.device, half: torch.dtype | None) -> 
             trust_remote_code=recipe.model.trust_remote_code,
             layers=_LAYERS,
         )
-    # With no prior the head is drawn; one at zero would pass no gradient down.
+    # With no prior the head is random; one at zero would pass no gradient down.
     attention = recipe.model.attn_implementation
     model = source.model(head, dtype=torch.float32, attn_implementation=attention, device=device, trainable=True)
     model.to(device).get_input_embeddings().requires_grad_(False)
@@ -131,7 +131,7 @@ def trial(recipe: Recipe, device: torch.device) -> dict[str, Any]:
 
 
 def _trees(problems: int, steps: int) -> Iterator[Trace]:
-    """Every step has a wrong sibling."""
+    """Generate solutions in which every step has a wrong sibling."""
     draw = random.Random(0)
     for problem in range(problems):
         total, path = draw.randrange(10, 99), list[str]()

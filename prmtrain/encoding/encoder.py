@@ -1,8 +1,9 @@
-"""Traces to token ids, marker positions and targets.
+"""Traces to token ids, marker positions and targets: the third of the five files that take a row to the loss.
 
-A sequence is a chain of segments, each ending in the marker and each tokenised alone. So a prefix of a trace
-encodes to a prefix of its tokens, a marker's position is known without searching for it, and a step that many
-traces share is tokenised once. Labels never reach the ids.
+A template writes a trace as `prefix step marker separator step marker ...`, and a step's score is read at its marker.
+The text up to and including each marker is a segment, and each segment is tokenised alone. Three things follow: a
+prefix of a trace encodes to a prefix of its tokens, which lets `packing/forest.py` merge traces; a marker's position
+is known without searching for it; and a step that many traces share is tokenised once. Labels never reach the ids.
 """
 
 from __future__ import annotations
@@ -33,6 +34,8 @@ _Segment = tuple[str | None, int, str]  # the problem if this is the first step,
 
 
 class Encoder:
+    """Encodes traces for one model. Training and scoring both use it, so they cannot tokenise differently."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, spec: PRMSpec) -> None:
         self._tokenizer, self._pieces = tokenizer, PieceTokenizer(tokenizer)
         self._template = template = spec.template
@@ -44,9 +47,10 @@ class Encoder:
         self._marker_ids = list(spec.marker_ids)
 
     def encode(self, traces: Sequence[Trace], *, labelled_only: bool = False, first: int = 0) -> Iterator[EncodedTrace]:
-        """For scoring: every step, and no targets. With `labelled_only`: the labelled steps, each with a mass of 1.
+        """Yield an `EncodedTrace` for each trace, numbered from `first`.
 
-        The traces are numbered from `first`.
+        For scoring, every step is read and the targets are zero. With `labelled_only`, for training, only labelled
+        steps are read, each with a target that sums to 1, and the tokens after the last of them are left out.
         """
         for start in range(0, len(traces), TRACES_PER_BATCH):
             yield from self._encode_batch(traces[start : start + TRACES_PER_BATCH], labelled_only, first + start)
@@ -56,12 +60,14 @@ class Encoder:
         return [self._template.model_dump(), self.num_classes, tokenizer_digest(self._tokenizer)]
 
     def _encode_batch(self, traces: Sequence[Trace], labelled_only: bool, first: int) -> Iterator[EncodedTrace]:
-        """All steps are handled in arrays over the batch, of which each trace gets slices."""
+        """Encode many traces at once. Each array here runs over the whole batch, and each trace gets slices of them."""
+        # Tokenise each distinct segment once, and join the results into the ids of all traces, end to end.
         numbers: dict[_Segment, int] = defaultdict(count().__next__)
         links = [*map(numbers.__getitem__, chain.from_iterable(map(_segments, traces)))]
         tokens = self._tokenise([*numbers])
         packed = [array("i", ids) for ids in tokens]
         ids = np.frombuffer(bytearray().join(map(packed.__getitem__, links)), np.int32)
+        # Find where each step ends within its own trace. `firsts` has the index of each trace's first step.
         ends = np.cumsum(np.array([*map(len, tokens)])[links])
         counts = [len(trace.steps) for trace in traces]
         firsts = np.cumsum([0, *counts])
@@ -81,6 +87,7 @@ class Encoder:
             yield EncodedTrace(index, own, steps[a:b], markers[a:b], ends[a:b], mass[a:b])
 
     def _tokenise(self, segments: list[_Segment]) -> list[list[int]]:
+        """Return each segment's ids, which end in the marker's."""
         template = self._template
         if template.tokenise_apart:
             return [self._tokenise_apart(segment) for segment in segments]
@@ -95,6 +102,7 @@ class Encoder:
         return tokens
 
     def _tokenise_apart(self, segment: _Segment) -> list[int]:
+        """Return a segment's ids as TRL makes them: the prefix or separator, the step and the marker, each alone."""
         template, ids = self._template, [] if segment[0] is None else list(self._bos)
         for text in (template.separator if segment[0] is None else template.prefix, template.step):
             opening, *rest = self._render(segment, _parts(text))
@@ -102,7 +110,10 @@ class Encoder:
         return ids + self._marker_ids
 
     def _render(self, segment: _Segment, parts: list[str]) -> list[Piece]:
-        """A segment's text up to its marker, cut inside every special token that the data, not the template, spell."""
+        """Fill the template in, and return a segment's text up to its marker, as pieces to tokenise one by one.
+
+        There is one piece, unless the data spell a special token. That is cut in two, so it is read as plain text.
+        """
         problem, number, step = segment
         values = {"{problem}": problem or "", "{step}": step, "{n}": str(number)}
         text, filled = "", []
@@ -121,6 +132,7 @@ class Encoder:
         return [Piece(text[a:b], opens=problem is not None and a == 0) for a, b in pairwise([0, *cuts, len(text)])]
 
     def _targets(self, labels: Sequence[bool | float | str]) -> Floats:
+        """Return [S, C] distributions over wrong, correct and perhaps neutral. A soft label y gives (1 - y, y)."""
         correct = np.array([np.nan if label == "neutral" else label for label in labels], dtype=np.float64)
         neutral = np.isnan(correct)
         assert self.num_classes == 3 or not neutral.any(), "neutral labels are settled before encoding"

@@ -149,6 +149,7 @@ class SavedPRM:
         return model
 
     def _recognised(self) -> ModelFormat:
+        """Detect the format, or raise an error that says how to state it."""
         config = self.source.config
         name = self.source.folder.resolve().name if self.source.folder else self.name
         named = next((kind for kind, form in _NAMES.items() if re.search(form, name.lower())), None)
@@ -187,7 +188,7 @@ class SavedPRM:
 
     @cached_property
     def _head_layers(self) -> list[str]:
-        """The modules outside the backbone and its output layer, in the order of their names' numbers."""
+        """The names of the modules outside the backbone and its output layer, in the order of their names' numbers."""
         inside = re.compile(
             rf"{re.escape(self._backbone_prefix)}(embed\w*|layers|h|norm|ln_f|w[tp]e|encoder|pooler|rotary_emb|final\w*)\."
         )
@@ -196,6 +197,7 @@ class SavedPRM:
         return sorted(modules, key=lambda name: [part.zfill(9) for part in re.split(r"(\d+)", name)])
 
     def _head(self, outputs: int) -> nn.Module:
+        """Build the head from its stored tensors: linear layers, with ReLU between them."""
         layers, width = self._head_layers, self.source.config.get_text_config().hidden_size
         expected = _HEADS[self.format][0] if self.format in _HEADS else layers
         with self.source.loading("head"):

@@ -1,4 +1,11 @@
-"""Laying traces out as a forest, merged on their token ids.
+"""Rows to a forest, merged on their token ids: the fourth of the five files that take a row to the loss.
+
+    rows      Q a b      pack    input_ids     Q a b c d
+              Q a c              position_ids  0 1 2 2 1    each token's depth
+              Q d                subtree_end   5 4 3 4 5    token i sees j if j <= i < subtree_end[j]
+
+Each token sees just what it saw in its row, so the model computes the same for it, but once. The labels of a shared
+step are summed at its one marker. `training/trainer.py` is next.
 
 Sorting sequences puts them in the depth-first order of their trie, and each then adds just the tokens after what it
 shares with the one before. So no trie is built and nothing recurses; the cost is a sort and one pass over the ids.
@@ -7,6 +14,7 @@ shares with the one before. So no trie is built and nothing recurses; the cost i
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,34 +26,37 @@ if TYPE_CHECKING:
 
 
 def depth_first_key(input_ids: Ints) -> bytes:
+    """Return a key that sorts sequences so that those with a common prefix are neighbours."""
     return input_ids.astype(">u4").tobytes()
 
 
 def shared_length(first: Ints, second: Ints) -> int:
+    """Return the length of two sequences' common prefix."""
     size = min(len(first), len(second))
     difference = (first[:size] != second[:size]).tobytes().find(1)
     return size if difference < 0 else difference
 
 
 def build_pack(traces: Sequence[EncodedTrace], *, merge: bool = True) -> Pack:
-    """One pack of all the traces. Without `merge`, each trace is a tree of its own."""
+    """Return one pack of all the traces. Without `merge`, each trace is a tree of its own."""
     traces = sorted(traces, key=lambda trace: depth_first_key(trace.input_ids)) if merge else traces
-    previous, depth = traces[0].input_ids[:0], max(len(trace.input_ids) for trace in traces)
-    shared = [0] * len(traces)
-    for at, trace in enumerate(traces if merge else ()):
-        previous, shared[at] = trace.input_ids, shared_length(previous, trace.input_ids)
+    shared = [0, *(shared_length(a.input_ids, b.input_ids) if merge else 0 for a, b in pairwise(traces))]
     tokens = [trace.input_ids[start:] for trace, start in zip(traces, shared, strict=True)]
     total = sum(map(len, tokens))
     numbers, subtree_end = np.arange(total, dtype=np.int32), np.full(total, total, dtype=np.int32)
-    path = np.empty(depth, dtype=np.int32)  # the pack index of each token of the previous trace
-    depths, markers, size, length = [], [], 0, 0
+    # Walk the forest. `path[:length]` holds the pack index of each token of the latest trace.
+    path = np.empty(max(len(trace.input_ids) for trace in traces), dtype=np.int32)
+    depths, markers = [], []
+    size = length = 0
     for trace, start in zip(traces, shared, strict=True):
-        subtree_end[path[start:length]] = size
+        subtree_end[path[start:length]] = size  # this trace leaves those tokens, so their subtrees end here
         length = len(trace.input_ids)
-        path[start:length] = numbers[size : (size := size + length - start)]
+        path[start:length] = numbers[size : size + length - start]
+        size += length - start
         depths.append(numbers[start:length])
         markers.append(path[trace.markers])
 
+    # Steps that end at the same token become one marker, with the sum of their targets.
     marker_index, marker_of = np.unique(np.concatenate(markers), return_inverse=True)
     mass = np.concatenate([trace.target_mass for trace in traces])
     owner = np.repeat([trace.trace for trace in traces], [len(trace.steps) for trace in traces])
@@ -61,7 +72,7 @@ def build_pack(traces: Sequence[EncodedTrace], *, merge: bool = True) -> Pack:
 
 
 def join_packs(packs: Sequence[Pack]) -> Pack:
-    """Several packs side by side, for one forward pass. No token sees another pack, so the gradient is their sum."""
+    """Put packs side by side, for one forward pass. No token sees another pack, so the gradient is their sum."""
     if len(packs) == 1:
         return packs[0]
     tokens = np.cumsum([0, *(len(pack.input_ids) for pack in packs[:-1])]).tolist()
@@ -80,7 +91,7 @@ def join_packs(packs: Sequence[Pack]) -> Pack:
 
 
 def filler_pack(like: Pack) -> Pack:
-    """One token with a marker and no weight: it keeps a rank in step with the others and changes no gradient."""
+    """Return a pack of one token with no weight. It keeps an idle rank in step, and changes no gradient."""
     return Pack(
         input_ids=like.input_ids[:1],
         position_ids=np.zeros(1, dtype=np.int32),
@@ -93,7 +104,7 @@ def filler_pack(like: Pack) -> Pack:
 
 
 def single_trace(pack: Pack, trace: int) -> Pack:
-    """The tokens and markers of one of a pack's traces, as a pack of their own."""
+    """Return the tokens and markers of one of a pack's traces, as a pack of their own."""
     owners = pack.owners[pack.owners[:, 0] == trace]
     markers, places = np.unique(owners[:, 2], return_inverse=True)
     at = pack.marker_index[markers]

@@ -54,6 +54,8 @@ class Placed:
 
 
 class Slots:
+    """Assigns the cache's slots to tokens."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.round = 0  # the caller counts; the paths of an owner's latest round are its main branches
@@ -62,7 +64,7 @@ class Slots:
         self._read = np.zeros(capacity, dtype=np.bool_)  # the head's output is kept here too
 
     def add(self, owner: Hashable, row: EncodedTrace) -> Placed | None:
-        """None if there is no room for the row's new tokens."""
+        """Give slots to the row's new tokens, or return None if there is no room."""
         tree = self._trees[owner] = self._trees.pop(owner, [])
         at = bisect.bisect(tree, depth_first_key(row.input_ids), key=lambda path: depth_first_key(path.row.input_ids))
         known = max((self._known(path, row) for path in tree[max(at - 1, 0) : at + 1]), key=len, default=row.ends[:0])
@@ -76,7 +78,7 @@ class Slots:
         return path
 
     def make_room(self, owner: Hashable, row: EncodedTrace) -> Placed:
-        """Add a row at the cost of others, whose outputs must have been fetched."""
+        """Add a row by evicting others, whose outputs must have been fetched."""
         for tree in self._trees.values():
             latest = max((path.round for path in tree), default=0)
             tree[:] = [path for path in tree if path.round == latest]
@@ -95,7 +97,7 @@ class Slots:
             self._used[path.slots] = False
 
     def _known(self, path: Placed, row: EncodedTrace) -> Ints:
-        """The slots that a row can take over. They end before a marker of the row's that was plain text to others."""
+        """Return the slots that a row shares with a path, up to any marker of its own that was plain text there."""
         shared = shared_length(path.row.input_ids, row.input_ids)
         markers = row.markers[row.markers < shared]
         return path.slots[: markers[~self._read[path.slots[markers]]].min(initial=shared)]
@@ -114,7 +116,7 @@ class CachedForward:
 
     @torch.inference_mode()
     def __call__(self, paths: Sequence[Placed]) -> Tensor:
-        """The [M, outputs] logits at the paths' new markers, in order. Each path must have new tokens."""
+        """Run the paths' new tokens, and return the [M, outputs] logits at their markers. Each must have some."""
         device = self._model.device
         new = [np.arange(path.start, len(path.slots)) for path in paths]
         ids = np.concatenate([path.row.input_ids[path.start :] for path in paths], dtype=np.int64)
@@ -145,7 +147,7 @@ class CachedForward:
 
 
 def _tiles(paths: Sequence[Placed], size: int) -> Iterator[list[_Piece]]:
-    """Short siblings share a tile, and so one copy of their ancestors. A long path is cut into several."""
+    """Group new tokens into tiles of attention. Short siblings share one, and so one copy of their ancestors."""
     for _, own in groupby(paths, lambda path: path.owner):
         tile: list[_Piece] = []
         filled = 0

@@ -8,21 +8,21 @@ from prmtrain.types import CORRECT, NEUTRAL
 
 
 def step_scores(probabilities: NDArray[np.float64], neutral_as: Side) -> NDArray[np.float64]:
-    """[N, C] class probabilities to the [N] probabilities that the steps are correct."""
+    """Map [N, C] class probabilities to the [N] probabilities that the steps are correct."""
     counted = probabilities[:, CORRECT:] if neutral_as == "positive" else probabilities[:, CORRECT:NEUTRAL]
     scores: NDArray[np.float64] = np.minimum(counted.sum(axis=1), 1.0)
     return scores
 
 
 def tempered(scores: NDArray[np.float64], temperature: float) -> NDArray[np.float64]:
-    """The scores with their logits divided by the temperature. Their order, and which are above 0.5, stay."""
+    """Divide the scores' logits by the temperature. Their order, and which are above 0.5, stay the same."""
     with np.errstate(divide="ignore", over="ignore"):
         scaled: NDArray[np.float64] = 1 / (1 + np.exp((np.log1p(-scores) - np.log(scores)) / temperature))
     return scaled
 
 
 def calibrated(probabilities: NDArray[np.float64], neutral_as: Side, temperature: float) -> NDArray[np.float64]:
-    """[N, C] class probabilities whose step scores are tempered. The classes on each side keep their proportions."""
+    """Temper the step scores of [N, C] class probabilities. The classes on each side keep their proportions."""
     if temperature == 1:
         return probabilities
     positive = step_scores(np.eye(probabilities.shape[1]), neutral_as) > 0

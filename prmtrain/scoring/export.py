@@ -1,4 +1,7 @@
-"""Merging, converting, saving and checking. The folder appears only once the reloaded model has scored the same."""
+"""`prmtrain export`: saving a PRM as a stock token classifier that needs only transformers.
+
+The folder appears only once the reloaded model has given the same scores as the original.
+"""
 
 import re
 import tempfile
@@ -33,7 +36,7 @@ _MODULE = "modeling_prm"
 
 
 def export(saved: SavedPRM, folder: Path, *, babelscape: bool, dtype: DType) -> float:
-    """Returns the largest difference in a step's score."""
+    """Write the model and its card, and return the largest change in a step's score."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not an empty folder. Give a new --output-dir.")
     _check_possible(saved, babelscape)
@@ -121,7 +124,7 @@ def _scores(saved: SavedPRM) -> Any:
 
 @torch.no_grad()
 def _as_babelscape(folder: Path, saved: SavedPRM) -> Any:
-    """The scores as Babelscape's interface reads them: from the joined text, at the first token of each marker."""
+    """Return the scores as Babelscape's interface reads them: from the joined text, at each marker's first token."""
     options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": None, "use_kernels": False}
     model = AutoModel.from_pretrained(folder, trust_remote_code=True, **options)  # the code is our own
     scores = []

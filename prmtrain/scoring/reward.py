@@ -21,7 +21,10 @@ _SPLITTERS: dict[str, Callable[[str], Sequence[str]]] = {"blank_line": _at_blank
 
 
 class Reward:
-    """Make one with `PRM.reward_function`. It is no `nn.Module`, which TRL would take for a sequence classifier."""
+    """A function from prompts and completions to rewards. Make one with `PRM.reward_function`.
+
+    It is not an `nn.Module`, since TRL would take that for a sequence classifier.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class Reward:
     def score_steps(
         self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any
     ) -> list[ScoredTrace | None]:
-        """Each completion's steps and their rewards; None if it is empty, or longer than the model can read."""
+        """Return each completion's steps and their scores; None if it is empty, or too long for the model."""
         if self._problem_column is not None and self._problem_column not in columns:
             raise InputError(f"the data set has no column {self._problem_column!r}.")
         problems = prompts if self._problem_column is None else columns[self._problem_column]

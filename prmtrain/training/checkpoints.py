@@ -107,6 +107,7 @@ def write_manifest(folder: Path, contents: Mapping[str, Any]) -> None:
 
 
 def newest_complete(run: Path) -> Checkpoint | None:
+    """Return the latest checkpoint whose files match its manifest, warning of any later one that is damaged."""
     for step in reversed(complete_steps(run)):
         folder = path_of(run, step)
         try:
@@ -125,7 +126,7 @@ def newest_complete(run: Path) -> Checkpoint | None:
 
 
 def fills_packs(run: Path) -> bool:
-    """A run that began under format version 1 keeps its packs, which were not filled, however often it resumes."""
+    """Return whether the run's packs are filled evenly. Under format version 1 they were not, and it stays so."""
     for step in complete_steps(run):
         with suppress(OSError, ValueError, AttributeError):  # `newest_complete` reports damage
             return bool(json.loads((path_of(run, step) / MANIFEST_FILE).read_bytes()).get(FILLED))
@@ -133,7 +134,7 @@ def fills_packs(run: Path) -> bool:
 
 
 def remove(folder: Path) -> None:
-    """Renamed first, so that a kill cannot leave half of it under its name."""
+    """Remove a checkpoint. It is renamed first, so that a kill cannot leave half of it under its name."""
     trash = folder.with_name(_TRASH)
     shutil.rmtree(trash, ignore_errors=True)
     if folder.exists():
@@ -141,6 +142,7 @@ def remove(folder: Path) -> None:
 
 
 def remove_cut_off(run: Path) -> None:
+    """Remove the checkpoints that a kill left half written or half removed."""
     shutil.rmtree(run / _TRASH, ignore_errors=True)
     for folder in (path_of(run, step) for step in _steps(run)):
         # With save_only_model there is no manifest, and Trainer's state is the last file.

@@ -28,7 +28,7 @@ _RATE, _AT_WIDTH = 1e-4, 576
 
 
 def complete(recipe: Recipe, data: Packed, source: ModelSource) -> Recipe:
-    """The recipe with all of `CHOSEN_KEYS` filled in."""
+    """Return the recipe with all of `CHOSEN_KEYS` filled in."""
     train, packs, adapts = recipe.train, len(data.sizes), recipe.lora.r is not None or source.adapter is not None
     per_step = _packs_per_step(train, data.summary["labelled_steps"], packs)
     rate = learning_rate(source.config, adapts=adapts)
@@ -48,7 +48,7 @@ def complete(recipe: Recipe, data: Packed, source: ModelSource) -> Recipe:
 
 
 def as_begun(recipe: Recipe, stored: Recipe) -> Recipe:
-    """For a run that resumes: the open keys take the values that it began with, whatever the rule says today."""
+    """Fill a resumed run's open keys with the values that it began with, whatever the rule says today."""
     begun, now = ({"train.warmup_steps": 0} | flatten(stored.model_dump()), flatten(recipe.model_dump()))
     kept = [key for key in CHOSEN_KEYS if now.get(key) is None]
     if recipe.train.labels_per_step not in (None, stored.train.labels_per_step):  # a new batch, not the one it had
@@ -60,7 +60,7 @@ def as_begun(recipe: Recipe, stored: Recipe) -> Recipe:
 
 
 def learning_rate(config: PreTrainedConfig, *, adapts: bool) -> float:
-    """It falls with the square of the model's width: from 1e-4 at 135M weights to the papers' 2e-6 or so at 7B."""
+    """Return the default rate. It falls with the square of the width: 1e-4 at 135M weights, about 2e-6 at 7B."""
     width = getattr(config.get_text_config(), "hidden_size", _AT_WIDTH)
     rate = _RATE * (_AT_WIDTH / width) ** 2
     rate = min(max(10 * rate, 1e-4), 1e-3) if adapts else min(max(rate, 1e-6), 1e-3)

@@ -1,4 +1,4 @@
-"""Running a trainer in its folder, from wherever an earlier process left off to the saved model and its metrics."""
+"""Running a trainer in its folder, for `train` and `sft`: resume, train, save the model and write the metrics."""
 
 import logging
 import math
@@ -36,6 +36,7 @@ TrainerT = TypeVar("TrainerT", bound=ResumableTrainer)
 
 
 def build(make: Callable[[], TrainerT]) -> TrainerT:
+    """Construct a trainer, and report a failure as the user's to mend."""
     try:
         return make()
     except (ImportError, RuntimeError, ValueError, OSError) as error:  # such as a tracker that is not installed
@@ -120,7 +121,10 @@ def _train(trainer: ResumableTrainer, checkpoint: Checkpoint | None, *, show_bar
 
 
 class _Ends(TrainerCallback):
-    """First among the callbacks, so that the final evaluation comes before the trackers close."""
+    """Rehearses saving before the first step, and evaluates after the last.
+
+    It is the first callback, so that the final evaluation comes before the trackers close.
+    """
 
     def __init__(self, trainer: ResumableTrainer) -> None:
         self._trainer = trainer

@@ -103,7 +103,7 @@ class ResumableTrainer(compat.CheckpointHook, StepTrainer):
             )
 
     def totals(self) -> dict[str, float]:
-        """The steps, their summed loss and the seconds, over all ranks and resumes. Every rank must call it."""
+        """Return the steps, their summed loss and the seconds, over all ranks and resumes. Every rank must call it."""
         loss = math.fsum(ranks.gather(self._loss_sum.item())) / ranks.count()
         own = {"steps": self._steps, "loss": loss, "seconds": time.perf_counter() - self._began}
         return {name: self._earlier[name] + value for name, value in own.items()}
@@ -125,7 +125,10 @@ class ResumableTrainer(compat.CheckpointHook, StepTrainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Any]:
-        """Between two steps, after any evaluation: the one place where a run can stop and be continued exactly."""
+        """Fetch the next step's passes, unless the run should stop.
+
+        This comes between two steps and after any evaluation, the one place from which a run resumes exactly.
+        """
         self.has_started = True
         if self.state.global_step >= self.state.max_steps or out_of_patience(self.args, self.state):
             self.control.should_training_stop = True  # resumed at the end, where Trainer would take one more step
@@ -146,8 +149,8 @@ class ResumableTrainer(compat.CheckpointHook, StepTrainer):
         A fused optimiser skips its step while a flag on the device is set, so the losses can be read later.
         """
         optimiser: Any = getattr(self.optimizer, "optimizer", None)
-        whole = distributed.is_plain(self.args) and not self.args.fp16  # fp16 sets the flag itself
-        if not (whole and compat.can_skip_update(optimiser)):
+        plain = distributed.is_plain(self.args) and not self.args.fp16  # fp16 sets the flag itself
+        if not (plain and compat.can_skip_update(optimiser)):
             self.check_losses()
             return
         faulty = torch.stack([loss for loss, _, _ in self._losses]).isfinite().all().logical_not().float()
@@ -156,6 +159,7 @@ class ResumableTrainer(compat.CheckpointHook, StepTrainer):
         compat.skip_update_if(optimiser, faulty)
 
     def check_losses(self) -> None:
+        """Raise `InputError`, on every rank, if any loss since the last check was not finite."""
         losses, self._losses = self._losses, []
         if not losses:
             return
@@ -167,7 +171,7 @@ class ResumableTrainer(compat.CheckpointHook, StepTrainer):
             raise InputError(f"the loss is not finite at step {first}{self.blame(items)} {self._what_is_left()}")
 
     def check_weights(self) -> None:
-        """A gradient can overflow where the loss did not."""
+        """Raise `InputError` if any weight is not finite. A gradient can overflow where the loss did not."""
         assert self.model is not None
         self.check_losses()
         parts = (compat.local_part(weight) for weight in self.model.parameters() if weight.requires_grad)
@@ -272,6 +276,8 @@ def _save_weights(model: Any, folder: Path, weights: dict[str, Tensor] | None, *
 
 
 class _WatchSteps(TrainerCallback):
+    """Runs the trainer's checks at the right moments, and makes logging and saving coincide with evaluation."""
+
     def __init__(self, trainer: ResumableTrainer) -> None:
         self._trainer = trainer
         self._save_is_due = False

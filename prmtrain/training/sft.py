@@ -74,7 +74,7 @@ class _Trainer(ResumableTrainer, SFTTrainer):
         return f", for {list_names([self._examples[item].name for item in items])}. Lower train.learning_rate."
 
     def create_model_card(self, *_: Any, **__: Any) -> None:
-        """TRL would write one with every checkpoint."""
+        """Write no card. TRL would write one with every checkpoint."""
 
 
 @explaining_memory("Lower train.rows_per_pass or data.max_length, or set train.activation_checkpointing=true.")
@@ -160,7 +160,7 @@ def _prepare(
 
 
 def _example(trace: Trace, tokenizer: PreTrainedTokenizerBase, start: list[int], *, chat: bool) -> _Example:
-    """The prompt is tokenised alone, as it is when the model generates."""
+    """Tokenise a problem and its solution. The prompt is tokenised alone, as it is when the model generates."""
     solution = "\n\n".join(trace.steps)
     prompt, answer = f"{trace.problem}\n\n", f"{solution}{tokenizer.eos_token}"
     if chat:

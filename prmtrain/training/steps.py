@@ -28,6 +28,8 @@ class Pass:
 
 @dataclass
 class StepLoader:
+    """A data loader that yields this rank's passes, with `per_step` items in a step and `per_pass` in a pass."""
+
     sizes: Sequence[int]  # of each item, in tokens
     collate: Callable[[list[int]], dict[str, Any]]
     per_step: int
@@ -58,7 +60,10 @@ class StepLoader:
             yield from (Pass(items, step) for items in self._deal(step, count)[rank])
 
     def _deal(self, step: list[int], count: int) -> list[list[list[int]]]:
-        """Passes of like size run at the same time, and the largest of them goes to the rank with the least so far."""
+        """Divide a step's items into passes for each of `count` ranks.
+
+        Passes of like size run at the same time, and the largest of them goes to the rank with the least work so far.
+        """
         largest_first = iter(sorted(step, key=lambda item: -self.sizes[item]))
         shares: list[list[list[int]]] = [[] for _ in range(count)]
         loads = [0] * count

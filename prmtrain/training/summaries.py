@@ -1,4 +1,4 @@
-"""What a run and its data look like in the terminal."""
+"""Describing a run, its data and its scores, for the terminal and for trackers."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -50,7 +50,7 @@ def list_names(names: Sequence[str]) -> str:
 
 
 def example_table(traces: Sequence[Trace], scores: Mapping[tuple[int, int], float]) -> list[dict[str, Any]]:
-    """A row for each labelled step of some traces, evenly spaced, so that the choice does not flatter the model."""
+    """Return a row for each labelled step of some traces. They are evenly spaced, so as not to flatter the model."""
     scored = sorted({index for index, _ in scores})
     shown = set(scored[:: -(-len(scored) // _TABLE_TRACES)])
     return [
@@ -68,7 +68,7 @@ def example_table(traces: Sequence[Trace], scores: Mapping[tuple[int, int], floa
 
 
 def describe_example(traces: Sequence[Trace], scores: Mapping[tuple[int, int], float]) -> str:
-    """One trace with its step scores. `scores` has those of the labelled steps, by trace and step."""
+    """Return one trace with its scores, as text. `scores` has those of the labelled steps, by trace and step."""
     # Chosen by its labels alone, so that the choice does not flatter the model.
     trace = traces[max(sorted({index for index, _ in scores}), key=lambda index: _interest(traces[index]))]
     # An unlabelled step may have been scored as part of another trace.
