@@ -77,5 +77,5 @@ def test_each_token_is_computed_once_and_siblings_in_one_pass(trained):
 
 def test_a_trace_that_is_too_long_is_left_out(trained):
     short = Trace("What is 1?", ["Add 1"])
-    scored = caching(trained(), 9999).score_traces([replace(short, steps=[" 1" * 2000]), short])
-    assert [each.trace for each in scored] == [short]
+    scored = caching(trained(), 9999).score([replace(short, steps=[" 1" * 2000]), short])
+    assert [each and each.trace for each in scored] == [None, short]

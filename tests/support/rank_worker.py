@@ -16,7 +16,7 @@ import torch
 from prmtrain.cli import main
 from prmtrain.runtime import ranks
 from prmtrain.training import cache, resumable
-from tests.support import runs
+from tests.support import from_python, runs
 
 
 def held(tensors):
@@ -61,7 +61,7 @@ for name, job in json.loads(jobs.read_text()).items():
     gc.freeze()  # as in conftest.py
     seen = {"items": [], "prepared": False}
     with contextlib.redirect_stderr(io.StringIO()) as err:
-        code = main(job["arguments"])
+        code = main(job["arguments"]) if "arguments" in job else getattr(from_python, name)(*job["call"]) or 0
     ranks.wait()
     results[name] = seen | {"code": code, "err": err.getvalue()}
 jobs.with_name(f"rank{os.environ['RANK']}.json").write_text(json.dumps(results))

@@ -2,7 +2,6 @@
 
 import math
 import shutil
-from array import array
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +13,7 @@ from safetensors.torch import load_file
 
 from benchmarks.gpu import random_trees
 from prmtrain.config.load import load_recipe
+from prmtrain.packing import sizes
 from prmtrain.packing.plan import packed_tokens
 from prmtrain.training import defaults
 from prmtrain.training.run_trainer import RunTrainer
@@ -84,10 +84,10 @@ def test_a_7b_model_on_prm800k_gets_about_the_papers_settings():
     """They train for an epoch or two at 1e-6 to 1e-5, on some hundreds of labels in a step."""
     rows, problems = random_trees(300, bushy=False)
     recipe, labels = load_recipe(None), 800_000
-    packing = defaults.choose_packing(recipe, rows, array("i", problems), labels, "tree")
+    packing = sizes.PackSettings("tree").fitted(rows, problems, labels)
     (tokens,) = packed_tokens(rows, problems, "tree", [packing.max_tokens])
     packs = round(tokens / len(rows) * labels / packing.max_tokens)
-    limits = packing.model_dump(include={"max_tokens", "branch_tokens"})
+    limits = {"max_tokens": packing.max_tokens, "branch_tokens": packing.branch_tokens}
     data = SimpleNamespace(sizes=[1] * packs, summary={"labelled_steps": labels}, limits=limits)
     source = SimpleNamespace(config=hf.Qwen2Config(hidden_size=3584), adapter=None)
     chosen = defaults.complete(recipe, data, source).train
@@ -115,7 +115,7 @@ def test_a_run_resumes_as_it_began_when_the_rule_has_changed(train, tmp_path, mo
     whole = train(*keys)
     as_if_killed(whole.folder, tmp_path / "cut", 2)
     monkeypatch.setattr(defaults, "learning_rate", lambda *_, **__: 0.5)
-    monkeypatch.setattr(defaults, "_PACK_SIZES", (1024,))
+    monkeypatch.setattr(sizes, "_PACK_SIZES", (1024,))
     assert torch.equal(weights(train(*keys, "train.resume=true", name="cut").folder), weights(whole.folder))
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from prmtrain.cli import main
-from tests.support import ROOT, oracle, runs, tiny
+from tests.support import ROOT, from_python, oracle, runs, tiny
 from tests.support.runs import ONE_SGD_STEP, metrics, scores, weights
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is installed on Linux only")
@@ -85,16 +85,18 @@ def jobs(tmp_path_factory, base_model, trained, rows_file):
 
 
 @pytest.fixture(scope="module")
-def one(tmp_path_factory, jobs):
+def one(tmp_path_factory, jobs, trained):
     root = tmp_path_factory.mktemp("one")
     for name, arguments in jobs.items():
         assert main([*arguments, f"train.output_dir={root / name}"]) == (2 if name == "infinite" else 0)
+    from_python.library(trained(), root / "library")
+    from_python.trl_import(trained(), root / "trl_import")
     return root
 
 
 @pytest.fixture(scope="module")
-def launched(tmp_path_factory, jobs):
-    return functools.cache(lambda config: launch_jobs(config, tmp_path_factory, jobs))
+def launched(tmp_path_factory, jobs, trained):
+    return functools.cache(lambda config: launch_jobs(config, tmp_path_factory, jobs, trained()))
 
 
 @pytest.fixture
@@ -102,7 +104,7 @@ def two(launched, config):
     return launched(config)
 
 
-def launch_jobs(config, tmp_path_factory, jobs):
+def launch_jobs(config, tmp_path_factory, jobs, start):
     root = tmp_path_factory.mktemp(config)
     plan = {name: {"arguments": [*given, f"train.output_dir={root / name}"]} for name, given in jobs.items()}
     if config in VARIANTS:
@@ -111,6 +113,7 @@ def launch_jobs(config, tmp_path_factory, jobs):
         folder = root / f"{name}_resumed"
         arguments = [*jobs[name], f"train.output_dir={folder}", "train.resume=true"]
         plan[folder.name] = {"arguments": arguments, "cut": [str(root / name), str(folder), 3]}
+    plan |= {name: {"call": [str(start), str(root / name)]} for name in ("library", "trl_import")}
     (root / "jobs.json").write_text(json.dumps(plan))
     count = [] if config.startswith("cpu_") else ["--num_processes", "2"]
     launch = runs.launcher(f"{config}.yaml", *count, "--main_process_port", "0")
@@ -129,6 +132,12 @@ def test_the_ranks_are_real_and_sharded(two):
         assert seen["offloads"] == ("offload" in two.config)
         assert seen["held_weights"] / seen["weights"] == pytest.approx(weight_share, abs=0.01)
         assert seen["held_moments"] / seen["weights"] == pytest.approx(moment_share, abs=0.01)
+
+
+@each_config("library", "trl_import")
+def test_python_under_a_launcher_takes_the_step_of_one_process(one, two, trained, name):
+    alone, together = (weights(root / name) - weights(trained()) for root in (one, two.root))
+    assert oracle.relative_error(together, alone) < 1e-4
 
 
 @pytest.mark.parametrize("config", ["zero1", "zero2", "cpu_zero3", "zero3_offload"])

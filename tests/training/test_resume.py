@@ -11,13 +11,13 @@ import time
 
 import pytest
 import torch
-from transformers import AutoTokenizer, Trainer
+from transformers import AutoTokenizer
 
 from prmtrain.cli import main
 from prmtrain.runtime.locks import locked
 from prmtrain.training import checkpoints
 from prmtrain.training.resumable import ResumableTrainer
-from tests.support import runs, tiny
+from tests.support import STORED, runs, tiny
 from tests.support.runs import ROOT, as_if_killed, logged, metrics, scores, wait_until, weights
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -63,7 +63,7 @@ def test_resuming_is_exact(train, base_model, rows_file, tmp_path, family, step,
 
 def test_a_checkpoint_and_a_model_of_the_first_release_still_open(cli, tmp_path, monkeypatch):
     """`stored/v1` was written by format version 1: a run of nine steps, and its checkpoint after five."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/v1", tmp_path / "v1"))
+    monkeypatch.chdir(shutil.copytree(STORED / "v1", tmp_path / "v1"))
     run, before = tmp_path / "v1/run", contents(tmp_path / "v1/run")
     assert "already finished.\n" in cli("train", "run", "train.resume=true").err
     assert contents(run) == before
@@ -112,7 +112,8 @@ def test_a_change_refuses_to_resume_and_is_named(train, base_model, rows_file, t
         ("packing.max_tokens=200", "packing.max_tokens"),
         ("packing.layout=rows", "packing.layout"),
         ("prm.marker=;", "the template"),
-        ("data.neutral=negative", "data.neutral and the training data"),
+        ("data.neutral=negative", "data.neutral"),
+        (f"data.train={tiny.write_jsonl(tmp_path / 'few', tiny.branching_rows(3))}", "the training data"),
         ("prm.head=scalar", "the head or its loss"),
         ("lora.r=2", "the adapter"),
         (
@@ -230,7 +231,7 @@ def test_an_old_checkpoint_goes_only_after_the_new_one_is_whole(train, tmp_path,
 @pytest.mark.parametrize("extra", ["train.save_strategy=no", "train.save_only_model=true", "train.save_steps=1"])
 def test_sigterm_saves_and_exits_cleanly(cli, command, tmp_path, monkeypatch, extra):
     assert cli(*command, extra, f"train.output_dir={tmp_path / 'whole'}").code == 0
-    folder, step = tmp_path / "run", Trainer.training_step
+    folder, step = tmp_path / "run", ResumableTrainer.training_step
 
     def signalled(trainer, *given):
         if trainer.state.global_step == 2:

@@ -1,11 +1,10 @@
-from collections import Counter
-
 import pytest
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prmtrain.config.recipe import Source
+from prmtrain.data.ledger import Ledger
 from prmtrain.data.sources import list_source
 from prmtrain.training.sft_data import read_solutions
 from tests.support import oracle, tiny
@@ -56,7 +55,7 @@ def test_it_resumes_exactly_and_gives_a_base_for_a_prm(sft, train, tmp_path):
     whole = sft(*settings, "train.learning_rate=1e-2", name="whole")
     assert "Held out: loss" in whole.out
     as_if_killed(whole.folder, tmp_path / "sft", 4)
-    assert "the rows" in sft(*settings, "train.learning_rate=1e-2", "train.resume=true", rows=PAIRS[1:]).err
+    assert "the training data" in sft(*settings, "train.learning_rate=1e-2", "train.resume=true", rows=PAIRS[1:]).err
     resumed = sft(*settings, "train.learning_rate=1e-2", "train.resume=true")
     assert metrics(resumed.folder)["resumed_from_step"] == 4
     assert torch.equal(weights(resumed.folder), weights(whole.folder))
@@ -118,6 +117,6 @@ def test_a_prm_is_not_tuned_as_a_language_model(sft, trained):
 def test_a_pair_that_is_said_to_be_wrong_in_any_spelling_is_dropped(tmp_path):
     verdicts = [False, 0, 0.0, -1, "0", "No", "incorrect", "yes", 1, None]
     rows = [{"problem": "P", "solution": str(verdict), "correct": verdict} for verdict in verdicts]
-    listing, counts = list_source(Source(path=str(tiny.write_jsonl(tmp_path / "rows.jsonl", rows)))), Counter()
-    assert [trace.steps[0] for trace in read_solutions(listing, counts, "error")] == ["yes", "1", "None"]
-    assert counts["wrong_or_unfinished_traces_dropped"] == 7
+    listing, ledger = list_source(Source(path=str(tiny.write_jsonl(tmp_path / "rows.jsonl", rows)))), Ledger()
+    assert [trace.steps[0] for trace in read_solutions(listing, ledger)] == ["yes", "1", "None"]
+    assert ledger.counts["wrong_or_unfinished_traces_dropped"] == 7
