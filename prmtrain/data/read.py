@@ -80,12 +80,12 @@ def each_row(table: Table, parse: Callable[[Row], T], ledger: Ledger) -> Iterato
     for row in table.rows():
         ledger.count("rows_read")
         try:
-            if row.fault is not None or not isinstance(row.fields, dict):
-                raise InputError(row.fault or f"a row must be an object, not {brief(row.fields)}")
+            if row.error is not None or not isinstance(row.fields, dict):
+                raise InputError(row.error or f"a row must be an object, not {brief(row.fields)}")
             parsed = parse(row)
         except InputError as error:
             reason = f"{row.origin}: {str(error).removesuffix('.')}."
-            ledger.reject("invalid_rows_skipped", reason, row.fields if row.fault is None else row.text)
+            ledger.reject("invalid_rows_skipped", reason, row.fields if row.error is None else row.text)
         else:
             yield parsed
     if row is None:

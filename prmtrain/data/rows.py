@@ -1,6 +1,6 @@
-"""The rows of a file, whatever holds them. Containers are told apart by content, and text tables also by name.
+"""From a file to its rows: decompress it, decode it, and choose the container by what it holds.
 
-A row that cannot be parsed is passed on with its fault, so that the reader decides between stopping and skipping.
+A row that cannot be parsed is yielded with its error, so that the caller decides between stopping and skipping.
 """
 
 import io
@@ -10,23 +10,27 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from prmtrain.data.containers import cells, streams
+from xopen import xopen
+
+from prmtrain.data.containers import cells
 from prmtrain.data.containers.base import FETCH_AGAIN, Row
 from prmtrain.data.containers.json_text import json_rows
 from prmtrain.data.containers.table import DELIMITERS, CellReader, table_rows
 from prmtrain.errors import InputError, first_line
 from prmtrain.runtime.files import LFS_POINTER
+from prmtrain.runtime.text import as_text
 
 __all__ = ["Row", "file_rows", "peek"]
 
-_PEEKED = 1000
+_PEEKED_ROWS = 1000
+_PEEKED_BYTES = 2**16
 _ARROW = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow"}
-_NOT_TEXT = {
+_PZSTD = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")  # zstd that starts with a skippable frame, which xopen does not know
+# How files start that are given by mistake, and what to do about each.
+_NOT_DATA = {
     rb"(?s)PK\x03\x04.*(\[Content_Types\]|xl/|opendocument)|\xd0\xcf\x11\xe0": "is a spreadsheet. Save it as CSV UTF-8",
     rb"(?s)PK\x03\x04|7z\xbc\xaf|.{257}ustar[\0 ]": "is an archive. Unpack it first",
     rb"\x80[\x02-\x05]": "is a pickle, which could run code and is never read. Save the data as JSONL or Parquet",
-}
-_NOT_DATA = {
     re.escape(LFS_POINTER): "is a Git LFS pointer, not the data. Fetch it with `git lfs pull`",
     rb"(?i)\s*<(!doctype|!--|\?xml|html|head|body|meta|script|title|h1|error)\b": (
         "is an HTML or XML page, not the data. A download may have saved an error or a log-in page: "
@@ -40,9 +44,9 @@ _NOT_DATA = {
 
 
 def peek(rows: Iterator[Row]) -> tuple[dict[str, Any], Iterator[Row]]:
-    """The fields of the first row that is an object, if one comes early, and all the rows again."""
+    """Return the fields of the first good row, or `{}` if none comes early, and an iterator over all the rows."""
     head = []
-    for row in islice(rows, _PEEKED):
+    for row in islice(rows, _PEEKED_ROWS):
         head.append(row)
         if isinstance(row.fields, dict):
             return row.fields, chain(head, rows)
@@ -50,52 +54,55 @@ def peek(rows: Iterator[Row]) -> tuple[dict[str, Any], Iterator[Row]]:
 
 
 def file_rows(
-    file: Path | streams.Pipe, name: str, reader_of: Callable[[str], CellReader] = lambda _: cells.any_value
+    file: Path, name: str, reader_of: Callable[[str], CellReader] = lambda _: cells.any_value
 ) -> Iterator[Row]:
-    """The rows of a file, which messages call `name`. `reader_of` says how each column of a text table is read."""
-    packed = None
+    """Yield the rows of a file, which messages call `name`. `reader_of` says how each column of a CSV file is read."""
+    is_compressed = False
     try:
-        with streams.opened(file) as stream:
-            if kind := _arrow_kind(stream):
-                from prmtrain.data.containers.arrow import arrow_rows
-
-                yield from arrow_rows(stream, name, kind)
-            else:
-                packed = streams.unpacked(stream)
-                yield from _text_rows(packed or stream, name, reader_of)
+        # A stream made from the descriptor has no name, so xopen goes by the content and not by the suffix.
+        with file.open("rb") as named, open(named.fileno(), "rb", closefd=False) as stored:
+            unpacked: Any = xopen(stored, "rb", threads=0, format="zst" if _PZSTD.match(stored.peek()) else None)
+            is_compressed = unpacked is not stored
+            with io.BufferedReader(unpacked, _PEEKED_BYTES) as stream:
+                yield from _stream_rows(stream, name, reader_of, is_compressed)
+    except InputError:
+        raise
     except UnicodeError as error:
         raise InputError(f"{name} is not text, or is damaged or cut off ({error}). Save it as UTF-8.") from None
-    except streams.UNPACKING_ERRORS as error:
-        if packed is None or getattr(error, "errno", None):
-            raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or first_line(error)}.") from error
-        said = first_line(error)
-        raise InputError(f"{name} is a damaged compressed file, or was cut off ({said}). {FETCH_AGAIN}.") from None
+    except Exception as error:  # the decompressors' errors share no base class
+        if isinstance(error, OSError) and error.errno:
+            raise InputError(f"cannot read {name}: {error.strerror}.") from error
+        if not is_compressed:
+            raise
+        cause = first_line(error)
+        raise InputError(f"{name} is a damaged compressed file, or was cut off ({cause}). {FETCH_AGAIN}.") from None
 
 
-def _arrow_kind(stream: io.BufferedReader) -> str | None:
-    return next((kind for magic, kind in _ARROW.items() if stream.peek().startswith(magic)), None)
+def _stream_rows(
+    stream: io.BufferedReader, name: str, reader_of: Callable[[str], CellReader], is_compressed: bool
+) -> Iterator[Row]:
+    start = stream.peek()
+    if kind := next((kind for magic, kind in _ARROW.items() if start.startswith(magic)), None):
+        if is_compressed:
+            raise InputError(f"{name} is a compressed {kind} file. Unpack it first.")
+        from prmtrain.data.containers.arrow import arrow_rows
 
-
-def _text_rows(stream: io.BufferedReader, name: str, reader_of: Callable[[str], CellReader]) -> Iterator[Row]:
-    if kind := _arrow_kind(stream):
-        raise InputError(f"{name} is a compressed {kind} file. Unpack it first.")
-    _refuse(stream.peek(), name, _NOT_TEXT)
-    stream = streams.as_utf8(stream)
-    _refuse(head := stream.peek(), name, _NOT_DATA)
-    return table_rows(stream, name, reader_of) if _is_table(head, name) else json_rows(stream, name)
-
-
-def _refuse(head: bytes, name: str, kinds: dict[bytes, str]) -> None:
-    for pattern, advice in kinds.items():
-        if re.match(pattern, head[:4096]):
+        return arrow_rows(stream, name, kind)
+    text = as_text(stream, "surrogateescape")  # so that a byte which is not UTF-8 spoils only its own row
+    head = start.decode(text.encoding, "replace")
+    for pattern, advice in _NOT_DATA.items():
+        if re.match(pattern, start[:4096]) or re.match(pattern, head[:4096].encode()):
             raise InputError(f"{name} {advice}.")
+    if not re.match(r"[^\r\n]*+\r++(?!\n)", head):  # unless CR ends the first line, a CR in a cell is part of its text
+        text.reconfigure(newline="\n")
+    return table_rows(text, name, reader_of) if _is_table(head, name) else json_rows(text, name)
 
 
-def _is_table(head: bytes, name: str) -> bool:
-    """JSON lines may start with a bad row, so text that is not JSON is a table only if its name or its look says so."""
-    first, second, *_ = [*head.strip().split(b"\n", 2), b""]
-    if not first or first.startswith((b"{", b"[")) or re.search(r"\.jsonl?(\.\w+)?$", name.lower()):
+def _is_table(head: str, name: str) -> bool:
+    """Tell CSV from JSON. JSON lines may start with a bad row, so a table needs its suffix or a separator to show."""
+    first, second, *_ = [*re.split(r"\r*\n|\r", head.strip(), maxsplit=2), ""]
+    if not first or first.startswith(("{", "[")) or re.search(r"\.jsonl?(\.\w+)?$", name.lower()):
         return False
     if re.search(r"\.[ct]sv(\.\w+)?$", name.lower()):
         return True
-    return any(mark in first for mark in DELIMITERS.encode()) and b"{" not in (first[:1], second.lstrip()[:1])
+    return any(mark in first for mark in DELIMITERS) and not second.lstrip().startswith("{")

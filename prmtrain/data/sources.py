@@ -1,19 +1,21 @@
-"""What a source's path names: a file, a glob, standard input, the demonstration data, or a data set."""
+"""From a source to its tables. A path names a file, a glob, standard input, the demonstration data or a data set."""
 
 import glob
 import re
+import shutil
 import sys
+import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from prmtrain.config.recipe import InMemory, Source
 from prmtrain.data import demo_task, hub, in_memory
 from prmtrain.data.containers import cells
-from prmtrain.data.containers.streams import Pipe
 from prmtrain.data.containers.table import CellReader
 from prmtrain.data.fields import PROBLEMS, SOLUTIONS, STEPS, fold
 from prmtrain.data.ledger import Ledger
@@ -31,7 +33,6 @@ _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _FILE_SUFFIXES = {*hub.SUFFIXES, *hub.PACKED_SUFFIXES, ".txt"}
 _TEXT_COLUMNS = {*PROBLEMS, *SOLUTIONS, *STEPS, "pred", "gt", "target", "ground_truth", "text", "process", "domain"}
 _TEXT_COLUMN = re.compile(r"(?!is_|has_)(\w+_)?(answer|problem|question|response|solution)")
-_piped = lru_cache(maxsize=1)(Pipe)  # a recipe may name standard input twice
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,11 @@ class Listing:
 def list_source(source: Source, default_splits: Sequence[str] = TRAINING_SPLITS) -> Listing:
     """Find a source's tables. If it names no split, the first of `default_splits` that exists is taken."""
     if isinstance(source, InMemory):
-        rows = in_memory.rows_of(source, default_splits)
-        return Listing(source, [Table(source.path, lambda: _numbered(rows(), source.path))])
+        return Listing(source, [_memory_table(source.path, in_memory.rows_of(source, default_splits))])
     path = user_path(source.path)
     if source.path == demo_task.NAME:
         split = hub.pick(source, list(demo_task.PROBLEMS_PER_SPLIT), default_splits)
-        generated = partial(demo_task.generate, split)
-        return Listing(source, [Table(source.path, lambda: _numbered(map(Trace.to_dict, generated()), source.path))])
+        return Listing(source, [_memory_table(source.path, lambda: map(Trace.to_dict, demo_task.generate(split)))])
     if (saved := hub.saved_files(source, path, default_splits)) is not None:
         return Listing(source, [_file_table(file, str(file), source) for file in saved])
     if path.is_dir() or (not path.exists() and _HUB_ID.fullmatch(source.path) and path.suffix not in _FILE_SUFFIXES):
@@ -81,17 +80,14 @@ def _file_tables(source: Source, path: Path) -> list[Table]:
             raise InputError(f"{source.path} is a file, so it has no {key}; that is for Hub data sets and folders.")
     if source.path == STANDARD_INPUT:
         return [_pipe_table(_standard_input, "stdin", source)]
-    return [
-        _file_table(file, str(file), source)
-        if file.is_file()
-        else _pipe_table(partial(_open_pipe, file), str(file), source)
-        for file in _files(path)
-    ]
+    if path.exists() and not path.is_file():
+        return [_pipe_table(partial(_named_pipe, path), str(path), source)]
+    return [_file_table(file, str(file), source) for file in _files(path)]
 
 
 def _split_tables(split: hub.Split, source: Source) -> list[Table]:
     if split.rows is not None:
-        return [Table(split.name, partial(_numbered, split.rows, split.name))]
+        return [_memory_table(split.name, split.rows.__iter__)]
     tables = [_file_table(file, name, source) for name, file in split.files]
     if all(name.endswith((".json", ".jsonl", ".parquet")) for name, _ in split.files):
         return tables
@@ -107,39 +103,58 @@ def _file_table(file: Path, name: str, source: Source) -> Table:
     return Table(name, partial(file_rows, file, name, partial(_cell_reader, source)), file)
 
 
-def _pipe_table(opener: Callable[[], Pipe], name: str, source: Source) -> Table:
-    pipe = cache(opener)  # opening a named pipe waits for its writer
-    return Table(name, lambda: file_rows(pipe(), name, partial(_cell_reader, source)))
+def _memory_table(name: str, rows: Callable[[], Iterable[Any]]) -> Table:
+    return Table(name, lambda: (Row(fields, name, number, "row") for number, fields in enumerate(rows(), 1)))
 
 
-def _open_pipe(file: Path) -> Pipe:
-    try:
-        return Pipe(file.open("rb"), owned=True)
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}.") from error
+class _PipeCopy:
+    """A temporary file with all that a pipe held, since a source may be read twice. It lasts as long as this object."""
+
+    def __init__(self, pipe: IO[bytes]) -> None:
+        with tempfile.NamedTemporaryFile(prefix="prmtrain-pipe-", delete=False) as copy:
+            self.path = Path(copy.name)
+            weakref.finalize(self, self.path.unlink, missing_ok=True)
+            shutil.copyfileobj(pipe, copy)
 
 
-def _standard_input() -> Pipe:
+_copy_once = lru_cache(maxsize=1)(_PipeCopy)  # a recipe may name standard input twice
+
+
+def _pipe_table(make_copy: Callable[[], _PipeCopy], name: str, source: Source) -> Table:
+    copy = cache(make_copy)  # not before the rows are needed, since it waits for the pipe's writer
+
+    def rows() -> Iterator[Row]:
+        try:
+            yield from _file_table(copy().path, name, source).rows()
+        except OSError as error:
+            raise InputError(f"cannot read {name} into a temporary file: {error.strerror}.") from error
+
+    return Table(name, rows)
+
+
+def _named_pipe(path: Path) -> _PipeCopy:
+    with path.open("rb") as pipe:
+        return _PipeCopy(pipe)
+
+
+def _standard_input() -> _PipeCopy:
     if launch.size() > 1:
         raise InputError("the processes of a launch cannot share standard input. Save the data in a file.")
     if sys.stdin is None or sys.stdin.isatty():
         raise InputError("`-` reads standard input, but nothing is piped into it.")
-    return _piped(sys.stdin.buffer)
+    return _copy_once(sys.stdin.buffer)
 
 
 def _cell_reader(source: Source, column: str) -> CellReader:
-    """A text table has no types, so the column's name says whether `42` is a number."""
+    """Return the function that reads a column's cells. CSV has no types, so the name says whether `42` is a number."""
     stated = (name for name, given in (source.columns or {}).items() if fold(given) == fold(column))
     if (name := next(stated, fold(column))) == "id":
         return cells.id_value
     return cells.text_value if name in _TEXT_COLUMNS or _TEXT_COLUMN.fullmatch(name) else cells.any_value
 
 
-def _numbered(rows: Iterable[Any], name: str) -> Iterator[Row]:
-    return (Row(fields, name, number, "row") for number, fields in enumerate(rows, 1))
-
-
 def _files(path: Path) -> list[Path]:
+    """Return the file at a path or else, in name order, the files that it matches as a glob."""
     if path.exists():
         return [path]
     matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 - the pattern may be absolute

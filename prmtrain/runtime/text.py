@@ -1,6 +1,7 @@
-"""Bytes to text, in one place."""
+"""Bytes to text, in one place. Data files, PDDL, Isabelle theories and `@FILE` arguments are all decoded here."""
 
-import codecs
+import io
+import json
 from pathlib import Path
 
 from prmtrain.errors import InputError
@@ -8,16 +9,20 @@ from prmtrain.errors import InputError
 MOST_TEXT_BYTES = 2**24
 
 
+def as_text(stream: io.BufferedReader, errors: str = "strict") -> io.TextIOWrapper:
+    """Return the stream as text, with universal newlines. Its first bytes tell UTF-8 from UTF-16 and UTF-32."""
+    return io.TextIOWrapper(stream, json.detect_encoding(stream.peek()), errors)
+
+
 def read_text(path: Path, errors: str = "strict") -> str:
-    """A whole file of UTF-8, or of UTF-16 with its mark, with `\\n` for its line ends. The caller names the file."""
+    """Return all the text of a small file. An error calls the file "it", since the caller names it."""
     try:
         with path.open("rb") as stream:
             data = stream.read(MOST_TEXT_BYTES + 1)
         if len(data) > MOST_TEXT_BYTES:
             raise InputError(f"it is larger than {MOST_TEXT_BYTES >> 20} MiB")
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig", errors)
+        return as_text(io.BufferedReader(io.BytesIO(data)), errors).read()
     except OSError as error:
         raise InputError(f"it cannot be read ({error.strerror})") from None
     except UnicodeDecodeError:
         raise InputError("it is not UTF-8 text") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")

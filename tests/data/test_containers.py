@@ -2,6 +2,7 @@
 
 import bz2
 import csv
+import gc
 import gzip
 import io
 import json
@@ -9,9 +10,11 @@ import lzma
 import os
 import random
 import sys
+import tempfile
 import threading
 import tracemalloc
 from collections import Counter
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -24,8 +27,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prmtrain import InputError, Trace, read_traces
-from prmtrain.data.containers import arrow, base, cells, json_text, table
-from prmtrain.data.containers.streams import Pipe
+from prmtrain.data.containers import cells, json_text, table
 from prmtrain.data.rows import file_rows
 from tests.support.tiny import parse_jsonl, write_jsonl
 
@@ -73,6 +75,7 @@ SAVED = {
     "no-last-newline": lambda text: text.rstrip().encode(),
     "gzip": lambda text: gzip.compress(text[:50].encode("utf-8-sig")) + gzip.compress(text[50:].encode()),
     "zstd": lambda text: pyarrow.compress(text.encode("utf-16"), "zstd", asbytes=True),
+    "pzstd": lambda text: b"\x50\x2a\x4d\x18\x04\0\0\0size" + pyarrow.compress(text.encode(), "zstd", asbytes=True),
     "bzip2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode(), preset=0),
 }
@@ -88,13 +91,46 @@ def read(tmp_path):
 
 
 def rows_of(data):
-    return list(file_rows(Pipe(io.BytesIO(data)), "data"))
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "data")).write_bytes(data)
+        return list(file_rows(path, "data"))
 
 
 @pytest.mark.parametrize("container", TEXTS)
 def test_varied_copies_give_the_clean_traces(read, container):
     for way, save in SAVED.items():
         assert read(save(TEXTS[container])) == CLEAN, way
+
+
+def test_compression_is_told_by_content_and_not_by_suffix(read):
+    assert read(JSONL, "data.jsonl.gz") == read(SAVED["xz"](JSONL), "data.jsonl.gz") == CLEAN
+
+
+@pytest.mark.parametrize("form", ["{}\n", "[{}]", "{}{}"])
+def test_what_python_writes_as_json_is_read(form):
+    fields = {"nan": float("nan"), "inf": float("-inf"), "large": 10**30, "half": "\ud800 x", "pair": "😀"}
+    text = json.dumps(fields, indent=None if form.endswith("\n") else 1)
+    assert {repr(row.fields) for row in rows_of(form.format(text, text).encode())} == {repr(fields)}
+
+
+def test_a_bad_row_of_an_array_is_skipped(read):
+    bad = b'[{"a": 1, "a": 2},\n{"a": "\xff"},'
+    assert read(bad + TEXTS["array"][1:].encode(), on_invalid="skip") == CLEAN
+
+
+def test_a_carriage_return_in_a_cell_is_text_and_before_a_line_end_is_no_line(read):
+    assert read("problem,steps\n\"a\r\nb\rc\",['x']\n")[0].problem == "a\r\nb\rc"
+    assert [trace.id for trace in read('{"problem": "P", "steps": ["a"]}\r\r\n' * 2)] == ["data:1", "data:2"]
+
+
+def test_a_comma_in_the_name_of_a_column_is_no_separator(read):
+    assert read("problem;steps;score (a, b)\nP;['a', 'b'];1\n")[0].extra == {"score (a, b)": 1}
+
+
+def test_a_long_cell_is_read_and_the_limit_of_csv_is_left_as_it_was(read):
+    limit = csv.field_size_limit(1000)
+    assert len(read(f"problem,steps\n{'P' * 2**18},['a']\n")[0].problem) == 2**18
+    assert csv.field_size_limit(limit) == 1000
 
 
 def test_arrow_containers(read):
@@ -147,12 +183,15 @@ def test_standard_input(cli, monkeypatch, data):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a named pipe")
-def test_a_pipe_is_looked_through_for_the_meaning_of_zero(tmp_path):
+def test_a_pipe_is_looked_through_for_the_meaning_of_zero(tmp_path, monkeypatch):
     rows = [{"problem": "P" * 1000, "steps": ["a"], "labels": [label]} for label in [0] * 200 + [-1, 1]]
     data = write_jsonl(tmp_path / "rows.jsonl", rows).read_bytes()
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_bytes, args=[data], daemon=True).start()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert [trace.labels[0] for trace in read_traces(pipe)] == ["neutral"] * 200 + [False, True]
+    gc.collect()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["pipe", "rows.jsonl"]
 
 
 @pytest.mark.parametrize(
@@ -209,6 +248,8 @@ def test_an_array_is_the_same_wherever_its_blocks_end(values, indent, block):
         (TEXTS["csv"][:-6], r"line 5 \(row 3\): the row has 4 cells for 5 columns: .*cut off"),
         (gzip.compress(JSONL.encode())[:-12], "damaged compressed file, or was cut off"),
         (SAVED["zstd"](JSONL)[:-12], "damaged compressed file, or was cut off"),
+        *((SAVED[way](JSONL)[:40] + b"\xff" * 400, "damaged compressed") for way in ("gzip", "zstd", "bzip2", "xz")),
+        (TEXTS["array"].replace("}\n]", "},\n]"), r"not valid JSON: Expecting value at '\]"),
         (JSONL.encode("utf-16")[:-1], "damaged or cut off"),
         (PARQUET[:-12], "damaged Parquet file, or was cut off"),
         (gzip.compress(PARQUET), "compressed Parquet file. Unpack"),
@@ -270,8 +311,8 @@ def nested(depth):
 
 @pytest.mark.parametrize("form", ['{{"a": {}}}\n', '[{{"a": {}}}]', '{{"a": {}, "b": "\\ud800"}}'], ids=range(3))
 def test_the_limit_on_depth(form):
-    assert rows_of(form.format(nested(199)).encode())[0].fault is None
-    assert "limit is 200 levels" in rows_of(form.format(nested(200)).encode())[0].fault
+    assert rows_of(form.format(nested(199)).encode())[0].error is None
+    assert "limit is 200 levels" in rows_of(form.format(nested(200)).encode())[0].error
 
 
 @pytest.mark.parametrize(
@@ -299,52 +340,23 @@ def test_the_limit_on_steps(read):
 
 @pytest.fixture
 def small_limits(monkeypatch):
-    for module in (arrow, base, json_text, table):
-        monkeypatch.setattr(module, "MOST_ROW_BYTES", 2**16)
+    for module in (json_text, table):
+        monkeypatch.setattr(module, "MOST_ROW_CHARACTERS", 2**16)
     monkeypatch.setattr(json_text, "_BLOCK", 2**10)
-    for module in (base, json_text):
-        monkeypatch.setattr(module, "MOST_VALUES", 2**12)
-    monkeypatch.setattr(base, "MOST_LINES", 1000)
-
-
-class Endless:
-    def __init__(self, start, then):
-        self.start, self.then, self.given = start, then, 0
-
-    def read(self, size):
-        self.given += size
-        assert self.given < 2**22, "the reader does not stop"
-        block, self.start = self.start + self.then * (size // len(self.then)), b""
-        return block
 
 
 @pytest.mark.parametrize(
-    ("start", "then", "message"),
-    [
-        (b'{"problem": "', b"a", "larger than the limit.*goes on and on"),
-        (b'[{"problem": "', b"a", "larger than the limit"),
-        (b'{\n"steps": [', b'"a",\n', "larger than the limit"),
-        (b"a,b\n1,", b"a", "line 2: the row is larger than the limit"),
-        (b'a,b\n1,"', b"a\n", "line 2: the row is larger than the limit"),
-        *((start, b"\n", "more blank space") for start in (b"", b"{}\n", b"[{},", b"a,b\n")),
-        (b"[{},", b" ", "more blank space"),
-    ],
+    ("start", "then"),
+    [('{"problem": "', "a"), ('[{"problem": "', "a"), ('{\n"steps": [', '"a",\n'), ("a,b\n1,", "a"), ("[", " ")],
 )
-def test_endless_input_is_refused(small_limits, start, then, message):
-    with pytest.raises(InputError, match=message):
-        list(file_rows(Pipe(Endless(start, then)), "data"))
+def test_a_row_without_an_end_is_refused(small_limits, read, start, then):
+    with pytest.raises(InputError, match=r"line \d: the row is larger than the limit"):
+        read(start + then * 2**18)
 
 
-def test_a_large_row_is_skipped_or_refused(small_limits, read):
-    large = ROWS[0] | {"problem": "P" * 2**17}
+def test_a_large_row_is_skipped(small_limits, read):
+    large = ROWS[0] | {"problem": "P" * 2**18}
     assert read(f"{json.dumps(large)}\n{JSONL}", on_invalid="skip") == CLEAN
-    many = json.dumps(ROWS[0] | {"ids": [0] * 2**12})
-    for data in (many, f"[{many}]", f'a,b\n1,"{[0] * 2**12}"'):
-        with pytest.raises(InputError, match="larger than the limit"):
-            read(data)
-    for rows in ([large], [*ROWS * 9, large]):
-        with pytest.raises(InputError, match=f"row {len(rows)}.*larger than the limit"):
-            read(as_arrow(pyarrow.parquet.write_table, rows))
 
 
 def test_a_small_file_cannot_unpack_into_all_the_memory(read):

@@ -1,1 +1,1 @@
-"""From bytes to rows: one module for each kind of file. None knows what a row's fields mean."""
+"""From an open file to rows, with one module for each kind of file. None of them knows what a row's fields mean."""

@@ -1,64 +1,52 @@
-"""Parquet, and the Arrow files that `datasets` saves. Both are read a few rows at a time."""
+"""Parquet, and the Arrow files that `datasets` saves. Both are turned into rows a batch at a time."""
 
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
-from prmtrain.data.containers.base import FETCH_AGAIN, MOST_ROW_BYTES, TOO_LARGE, Row
+from prmtrain.data.containers.base import FETCH_AGAIN, Row
 from prmtrain.errors import InputError, brief, first_line
 
-_MOST_BATCH_ROWS = 1024
-_BATCH_BYTES = 2**30  # at worst, since one stored value may stand in every row
+_BATCH_ROWS = 256
 
 
 def arrow_rows(stream: IO[bytes], name: str, kind: str) -> Iterator[Row]:
-    """`kind` is "Parquet" or "Arrow"."""
-    number = 0
+    """Yield the rows of a file whose `kind` is "Parquet" or "Arrow"."""
     try:
-        schema, batches = _parquet(stream, name) if kind == "Parquet" else _ipc(stream)
+        schema, batches = _open(stream, kind)
         if len(set(schema.names)) < len(schema.names):
             raise InputError(f"{name}: a column is repeated among {brief(schema.names)}.")
-        decode = _decoder(schema)
-        for batch in batches:
-            batch.validate(full=True)
-            for at in range(len(batch)) if batch.nbytes > MOST_ROW_BYTES else ():
-                if batch.slice(at, 1).nbytes > MOST_ROW_BYTES:
-                    raise InputError(f"{name}, row {number + at + 1}: {TOO_LARGE}.")
-            for at in range(0, len(batch), _MOST_BATCH_ROWS):
-                for fields in batch.slice(at, _MOST_BATCH_ROWS).to_pylist():
-                    yield Row(decode(fields), name, number := number + 1, "row")
+        for number, fields in enumerate(map(_decoder(schema), _dicts(batches)), 1):
+            yield Row(fields, name, number, "row")
     except InputError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        said = first_line(error).removesuffix(".")
-        raise InputError(f"{name} is a damaged {kind} file, or was cut off ({said}). {FETCH_AGAIN}.") from None
+        cause = first_line(error).removesuffix(".")
+        raise InputError(f"{name} is a damaged {kind} file, or was cut off ({cause}). {FETCH_AGAIN}.") from None
 
 
-def _parquet(stream: IO[bytes], name: str) -> tuple[Any, Iterator[Any]]:
-    """Sizes are judged from the file's index, before anything is unpacked."""
-    file, first, largest = pyarrow.parquet.ParquetFile(stream), 1, 1
-    for group in map(file.metadata.row_group, range(file.num_row_groups)):
-        size = group.total_byte_size  # asking for a damaged column's own figures would abort the process
-        if size > MOST_ROW_BYTES * max(group.num_rows, 1):
-            raise InputError(f"{name}, row {first} or one soon after it: {TOO_LARGE}.")
-        first, largest = first + group.num_rows, max(largest, size)
-    return file.schema_arrow, file.iter_batches(min(max(_BATCH_BYTES // largest, 1), _MOST_BATCH_ROWS))
-
-
-def _ipc(stream: IO[bytes]) -> tuple[Any, Iterator[Any]]:
+def _open(stream: IO[bytes], kind: str) -> tuple[Any, Iterator[Any]]:
+    """Return a file's schema and its record batches. Arrow has a file format and a stream format."""
+    if kind == "Parquet":
+        file = pyarrow.parquet.ParquetFile(stream)
+        return file.schema_arrow, file.iter_batches(_BATCH_ROWS)
     is_file = stream.read(6) == b"ARROW1"
     stream.seek(0)
-    if not is_file:
-        return (reader := pyarrow.ipc.open_stream(stream)).schema, iter(reader)
-    reader = pyarrow.ipc.open_file(stream)
-    return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    reader = pyarrow.ipc.open_file(stream) if is_file else pyarrow.ipc.open_stream(stream)
+    return reader.schema, map(reader.get_batch, range(reader.num_record_batches)) if is_file else iter(reader)
+
+
+def _dicts(batches: Iterator[Any]) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        batch.validate(full=True)  # converting a damaged batch could crash the process
+        for start in range(0, len(batch), _BATCH_ROWS):
+            yield from batch.slice(start, _BATCH_ROWS).to_pylist()
 
 
 def _decoder(schema: Any) -> Callable[[dict[str, Any]], dict[str, Any]]:
-    """`datasets` stores a field of mixed types, as our labels are, as JSON text."""
+    """Return a function that decodes a row's fields of mixed types, which `datasets` stores as JSON text."""
     if not (names := [field.name for field in schema if "arrow.json" in str(field.type)]):
         return lambda fields: fields
     from datasets import Features

@@ -1,105 +1,81 @@
-"""The value in a table's cell. Lists and objects may be written as JSON, or as Python or numpy prints them.
+"""The value in a cell of a CSV file. A list or an object may be written as JSON, or as Python or numpy prints it.
 
-Nothing is evaluated. Python would join numpy's `['a' 'b']` into one string, so its words are put into JSON instead.
+Nothing is evaluated. `ast.literal_eval` would join numpy's `['a' 'b']` into one string, so such a cell is rewritten as
+JSON instead.
 """
 
 import ast
 import json
 import re
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
-from prmtrain.data.containers import json_text
-from prmtrain.data.containers.base import MOST_DEPTH, TOO_DEEP, TOO_LARGE, too_large
+from prmtrain.data.containers.json_text import NotJSONError, parse
 from prmtrain.errors import InputError
 
-_MOST_WORDS = 10**6  # of a cell that is not JSON, whose reading is slow
-_FLAGS = {"true": True, "false": False}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
-_OF_TEXTS = re.compile(r"""\s*(\[\s*(\{\s*)?["']|\{\s*["']|\[\s*\]\s*$)""")
+_STARTS_WITH_TEXT = re.compile(r"""\s*(\[\s*(\{\s*)?["']|\{\s*["']|\[\s*\]\s*$)""")
 _ESCAPE = r"""\\(?:[\\'"ntr]|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})"""
-_WORD = re.compile(
-    rf"""\s*+(?:
-        (?P<wrapper>(?:array|np\.\w++)\( | (?:,\s*+dtype=(?:\w++|'[<>|\w]++'))?\))
-      | (?P<text>'(?:[^'\\\r\n\0]++|{_ESCAPE})*+' | "(?:[^"\\\r\n\0]++|{_ESCAPE})*+")
-      | (?P<number>[-+]?[0-9]{{1,99}}+(?:\.[0-9]*+)?(?:[eE][-+]?[0-9]++)?(?![-+.\w]))
-      | (?P<name>np\.(?:True|False)_ | -?[A-Za-z]++ | \.\.\.)
-      | (?P<mark>[][{{}},:])
-    )""",
-    re.VERBOSE,
+_TOKEN = re.compile(
+    rf"""(?:array|np\.\w++)\( | (?:,\s*+dtype=(?:\w++|'[<>|\w]++'))?\)  # numpy's wrappers, which are left out
+    | ( '(?:[^'\\\r\n\0]++|{_ESCAPE})*+' | "(?:[^"\\\r\n\0]++|{_ESCAPE})*+"
+      | [-+]?[0-9]{{1,99}}+(?:\.[0-9]*+)?(?:[eE][-+]?[0-9]++)?(?![-+.\w])
+      | np\.(?:True|False)_ | -?[A-Za-z]++ | \.\.\. | [][{{}},:] )
+    | (\S.*)  # anything else""",
+    re.VERBOSE | re.DOTALL,
 )
-_NAMES = {
-    "none": "null",
-    "nan": "NaN",
-    "inf": "Infinity",
-    "-inf": "-Infinity",
-    "np.true_": "true",
-    "np.false_": "false",
-}
+_CONSTANTS = {"none": "null", "nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
 def any_value(cell: str) -> Any:
+    """Return the list, object, number or boolean that a cell spells, or else its text. An empty cell is None."""
     text = cell.strip()
     if text.startswith(("[", "{")):
-        return _structure(cell)
+        return _list_or_object(cell)
     if _NUMBER.fullmatch(text):
         return json.loads(text)
-    return _FLAGS.get(text.lower(), cell) if text else None
+    return {"true": True, "false": False, "": None}.get(text.lower(), cell)
 
 
 def text_value(cell: str) -> Any:
-    """In a column of text, `42` and `[1, 2]` are text. Only a list of strings or of messages, or an object, is not."""
-    return _structure(cell) if _OF_TEXTS.match(cell) else cell or None
+    """Read a cell in a column of text. `42` and `[1, 2]` stay text; an object or a list of strings or objects not."""
+    return _list_or_object(cell) if _STARTS_WITH_TEXT.match(cell) else cell or None
 
 
 def id_value(cell: str) -> Any:
+    """Read a cell in a column of ids. `7` is a number, but `007` and `1.10` stay text."""
     return int(cell) if re.fullmatch(r"0|[1-9][0-9]{0,17}", cell) else cell or None
 
 
-def _structure(cell: str) -> Any:
-    """The cell as it is, if it only starts like one."""
-    if too_large(cell):
-        raise InputError(TOO_LARGE)
-    with suppress(json.JSONDecodeError):
-        return json_text.parse(cell)
-    with suppress(json.JSONDecodeError):
-        return json_text.parse(_as_json(cell.strip()) or "")
+def _list_or_object(cell: str) -> Any:
+    """Return the value of a cell that starts with a bracket, or its text if it only looks like a list or an object."""
+    with suppress(NotJSONError):
+        return parse(cell)
+    with suppress(NotJSONError):
+        return parse(_as_json(cell))
     return cell
 
 
-def _as_json(text: str) -> str | None:
-    words: list[str] = []
-    separators: list[set[str]] = [set()]  # in each open list. With both commas and spaces, one may be a decimal mark
-    at, after_value = 0, False
-    while at < len(text):
-        if (found := _WORD.match(text, at)) is None:
-            return None
-        at, kind = found.end(), found.lastgroup or ""
-        if kind == "wrapper":
-            continue
-        if (word := found[kind]) == "..." and after_value:
-            raise InputError("numpy shortened the list to its ends, with '...'. Write the cell with json.dumps")
-        if word == "," or (after_value and word not in "]}:"):
-            separators[-1].add(word if word == "," else " ")
-            words += [] if word == "," else [","]
-        if len(separators[-1]) > 1 or (word in "]}" and len(separators) == 1):
-            return None
-        if word in "[{":
-            separators.append(set())
-        elif word in "]}":
-            separators.pop()
-        if len(separators) > MOST_DEPTH + 1:
-            raise InputError(TOO_DEEP)
-        if len(words) > _MOST_WORDS:
-            raise InputError(f"the list has more than {_MOST_WORDS:,} values and commas. Write it with json.dumps")
-        words.append(_json_word(kind, word))
-        after_value = word not in "[{,:"
-    return "".join(words)
+def _as_json(cell: str) -> str:
+    """Rewrite what Python or numpy printed as JSON, with the commas that numpy leaves out. Return "" if it is not."""
+    found = _TOKEN.findall(cell)
+    if found[-1][1]:
+        return ""
+    tokens: list[str] = []  # with a space wherever a comma is missing
+    for before, token in pairwise([",", *(token for token, _ in found if token)]):
+        tokens += [token] if before in "[{,:" or token in "]},:" else [" ", token]
+    if (" ", "...") in pairwise(tokens):
+        raise InputError("numpy shortened the list to its ends, with '...'. Write the cell with json.dumps")
+    if any({before, after} == {",", " "} for before, after in zip(tokens, tokens[2:], strict=False)):
+        return ""  # in `[0,5 0,7]`, the commas may be decimal marks
+    return "".join(map(_json_token, tokens))
 
 
-def _json_word(kind: str, word: str) -> str:
-    if kind == "text":
-        return json.dumps(ast.literal_eval(word) if "\\" in word else word[1:-1])
-    if kind == "number":
-        return re.sub(r"\.(?![0-9])", ".0", word.removeprefix("+"))
-    return _NAMES.get(word.lower(), word.lower())
+def _json_token(token: str) -> str:
+    if token[0] in "'\"":
+        return json.dumps(ast.literal_eval(token) if "\\" in token else token[1:-1])
+    if token[-1] in "0123456789.":
+        return re.sub(r"\.(?![0-9])", ".0", token.removeprefix("+"))
+    word = token.lower().removeprefix("np.").removesuffix("_")
+    return "," if word == " " else _CONSTANTS.get(word, word)

@@ -1,219 +1,138 @@
-"""JSON lines, a JSON array, or indented objects one after another. Only one row is held at a time."""
+"""JSON lines, a JSON array, or indented objects one after another. All are read a row at a time, and parsed by jiter.
 
-import codecs
-import io
+In an array, the standard library's decoder finds where each row ends. ijson cannot do that job: it refuses NaN and
+large integers, changes half of a surrogate pair into "?", overlooks repeated fields and gives no line numbers.
+"""
+
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain, count
+from itertools import chain
 from typing import IO, Any
 
 import jiter
 
-from prmtrain.data.containers.base import (
-    CUT_OFF,
-    MOST_ROW_BYTES,
-    MOST_VALUES,
-    NOT_UTF8,
-    TOO_DEEP,
-    TOO_LARGE,
-    Gap,
-    Row,
-    too_deep,
-    too_large,
-)
-from prmtrain.errors import InputError
+from prmtrain.data.containers.base import CUT_OFF, FETCH_AGAIN, MOST_ROW_CHARACTERS, NOT_UTF8, TOO_LARGE, Row, bad_row
+from prmtrain.errors import InputError, brief
 
-_SPACE = re.compile(r"[\s\ufeff]*")
 _BLOCK = 2**20
-_LONGEST_WORD = 16  # such as -Infinity: so near the end of a block, what looks wrong or whole may only be cut
-_SKIPPED_BLOCKS = 1024  # how far the end of too long a line is looked for
-_SHOWN = 1000  # bytes of such a line
+_SHOWN = 1000  # characters of a row that is too large
+_TOO_DEEP = "nested too deeply; the limit is 200 levels"  # the limit is jiter's
+_ENDS_EARLY = (
+    "the line ends before the row does, so a line break in it is not escaped, or it was cut off. "
+    f"{FETCH_AGAIN}, or pass over the row with --on-invalid skip"
+)
+# Our words for jiter's. It has one class of error for all causes.
+_CAUSES = {
+    r'Detected duplicate key "(.*)" at': r"the field '\1' is repeated",
+    r"recursion limit": _TOO_DEEP,
+    r"invalid unicode code point": NOT_UTF8,
+}
+
+# What may come before a row. The group `end` matches where no row follows.
+_SPACE = r"[\s\ufeff]*+"  # files that were joined have a byte-order mark each
+_BEFORE_OBJECT = re.compile(rf"{_SPACE}(?P<end>\Z)?")
+_BEFORE_FIRST_ITEM = re.compile(rf"{_SPACE}\[{_SPACE}(?P<end>\]{_SPACE})?")
+_BEFORE_NEXT_ITEM = re.compile(rf"{_SPACE}(?:,{_SPACE}|(?P<end>\]{_SPACE}))")
+_UNFINISHED_WORD = re.compile(r"[\w.+\\-]*+")
+_SKIPPER = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=len)  # builds no values
 
 
-def json_rows(stream: IO[bytes], name: str) -> Iterator[Row]:
-    lines, gap = enumerate(iter(partial(stream.readline, MOST_ROW_BYTES + 1), b""), 1), Gap(name)
-    for number, line in lines:
-        if not (text := line.strip()):
-            gap.add(number, len(line))
-        elif text.startswith(b"[") or text.endswith((b"{", b"[", b",")):
-            return _Document(stream, name, line, number).rows()
-        else:
-            return _line_rows(chain([(number, line)], lines), stream, name)
-    return iter(())
+class NotJSONError(InputError):
+    """The text has not the syntax of JSON. Other errors are for JSON that is refused, such as a repeated field."""
 
 
 def parse(text: str) -> Any:
-    """One JSON value, under the rules of a row. A fault of syntax is a JSONDecodeError, and any other an InputError."""
-    try:
-        value = json.loads(text, object_pairs_hook=_unique_fields)
-    except RecursionError:
-        raise InputError(TOO_DEEP) from None
-    except (json.JSONDecodeError, InputError):
-        raise
-    except ValueError:
-        raise InputError("a number has too many digits") from None
-    if too_deep(value):
-        raise InputError(TOO_DEEP)
-    return value
-
-
-def _line_rows(lines: Iterator[tuple[int, bytes]], stream: IO[bytes], name: str) -> Iterator[Row]:
-    gap = Gap(name)
-    for number, line in lines:
-        if len(line) > MOST_VALUES and too_large(line):
-            yield Row(None, name, number, fault=TOO_LARGE, text=line[:_SHOWN].decode(errors="backslashreplace"))
-            _skip_rest(line, stream, f"{name}, line {number}")
-            continue
-        try:  # several times faster than `json`, which has the last word on any line that it refuses
-            fields = jiter.from_json(line, cache_mode="keys", catch_duplicate_keys=True)
-        except ValueError as refusal:
-            if (line := line.removeprefix(codecs.BOM_UTF8)).strip():  # joined files have a mark each
-                cut_off = str(refusal).startswith("EOF") and not line.endswith(b"\n")
-                yield _refused_row(line, name, number, cut_off)
-            else:
-                gap.add(number, len(line))
-        else:
-            yield Row(fields, name, number)
-
-
-def _refused_row(line: bytes, name: str, number: int, cut_off: bool) -> Row:
-    try:
-        return Row(parse(line.decode().rstrip()), name, number)
-    except json.JSONDecodeError as error:
-        fault = _syntax_fault(error, error.colno)
-        if _is_beginning(error.doc):
-            fault += ". The line ends before the row does: it was cut off, or a line break in it is not escaped"
-    except UnicodeDecodeError:
-        fault = NOT_UTF8
-    except InputError as error:
-        fault, cut_off = str(error), False
-    if cut_off:
-        fault = f"not valid JSON: {CUT_OFF}, or pass over the row with --on-invalid skip"
-    return Row(None, name, number, fault=fault, text=line.rstrip(b"\r\n").decode(errors="backslashreplace"))
-
-
-def _skip_rest(part: bytes, stream: IO[bytes], origin: str) -> None:
-    for _ in range(_SKIPPED_BLOCKS):
-        if not part or part.endswith(b"\n"):
-            return
-        part = stream.readline(_BLOCK)
-    raise InputError(f"{origin}: {TOO_LARGE}, and cannot be skipped, since the line goes on and on.")
-
-
-class _Document:
-    """Broken syntax cannot be skipped here, since nothing says where the next row starts."""
-
-    def __init__(self, stream: IO[bytes], name: str, first: bytes, line: int) -> None:
-        self._stream, self._name, self._utf8 = stream, name, codecs.getincrementaldecoder("utf-8")()
-        self._text, self._at, self._line, self._ended = "", 0, line, False
-        self._column = 0  # the characters of the text's first line that have been let go
-        self._first = io.BytesIO(first)  # it may be a whole array
-
-    def rows(self) -> Iterator[Row]:
-        if in_array := self._next() == "[":
-            self._at += 1
-        for item in count(1):
-            if (mark := self._next()) == ("]" if in_array else ""):
-                break
-            if in_array and item > 1:
-                if mark != ",":
-                    raise self._broken(json.JSONDecodeError("Expecting ',' or ']'", self._text, self._at))
-                self._at += 1
-                self._next()
-            yield self._row(item)
-        self._at += in_array
-        if self._next():
-            raise self._broken(json.JSONDecodeError("Text follows the array", self._text, self._at))
-
-    def _next(self) -> str:
-        """The next character that is not space, or "" at the end."""
-        gap = Gap(self._name)
-        while True:
-            space = _SPACE.match(self._text, self._at)
-            assert space is not None
-            gap.add(self._line, space.end() - self._at, lines := self._text.count("\n", self._at, space.end()))
-            self._at, self._line = space.end(), self._line + lines
-            if self._at < len(self._text) or self._ended:
-                return self._text[self._at : self._at + 1]
-            self._read(_BLOCK)
-
-    def _row(self, item: int) -> Row:
-        end = self._end_of_value()
-        text, line = self._text[self._at : end], self._line
-        if too_large(text):
-            raise InputError(f"{self._name}, line {line}: {TOO_LARGE}.")
-        self._at, self._line = end, line + text.count("\n")
-        try:
-            return Row(_parse_quickly(text), self._name, line, item=item)
-        except InputError as error:
-            return Row(None, self._name, line, fault=str(error), item=item, text=text)
-
-    def _end_of_value(self) -> int:
-        while True:
-            near_end = len(self._text) - _LONGEST_WORD
-            try:
-                end = _MEASURER.raw_decode(self._text, self._at)[1]
-                if end < near_end or self._ended:
-                    return end
-            except json.JSONDecodeError as error:
-                if self._ended or (error.pos < near_end and not error.msg.startswith("Unterminated")):
-                    raise self._broken(error) from None
-            except RecursionError:
-                raise InputError(f"{self._name}, line {self._line}: {TOO_DEEP}.") from None
-            if too_large(self._text[self._at : max(near_end, 0)]):
-                raise InputError(f"{self._name}, line {self._line}: {TOO_LARGE}.")
-            held = len(self._text) - self._at
-            self._read(max(_BLOCK, min(held, MOST_ROW_BYTES - held)))
-
-    def _read(self, size: int) -> None:
-        block = self._first.read(size) or self._stream.read(size)
-        start = self._text.rfind("\n", 0, self._at) + 1
-        self._column = self._at - start + (0 if start else self._column)
-        self._text, self._at, self._ended = self._text[self._at :], 0, not block
-        try:
-            self._text += self._utf8.decode(block, final=self._ended)
-        except UnicodeDecodeError as error:
-            line = self._line + self._text.count("\n") + error.object.count(b"\n", 0, error.start)
-            raise InputError(f"{self._name}, line {line}: {CUT_OFF if self._ended else NOT_UTF8}.") from None
-
-    def _broken(self, error: json.JSONDecodeError) -> InputError:
-        fault = _syntax_fault(error, error.colno + (self._column if error.lineno == 1 else 0))
-        if self._ended and _is_beginning(self._text[self._at :]):
-            fault = f"not valid JSON: {CUT_OFF}"
-        line = self._line + self._text.count("\n", self._at, error.pos)
-        return InputError(f"{self._name}, line {line}: {fault}.")
-
-
-# It only finds where a value ends.
-_MEASURER = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=len)
-
-
-def _parse_quickly(text: str) -> Any:
+    """Return the JSON value in the text. NaN and Infinity are numbers, as Python writes them."""
     try:
         return jiter.from_json(text.encode(), cache_mode="keys", catch_duplicate_keys=True)
     except ValueError:
-        return parse(text)
-
-
-def _is_beginning(text: str) -> bool:
-    """Whether more text could make a JSON value of it."""
+        pass
+    # jiter refuses half of a surrogate pair, which does no harm in a field that is only passed on. So it checks the
+    # text again with those escapes disguised, and if they were all that it minded, the standard library reads it.
     try:
-        jiter.from_json(text.rstrip().encode())
+        jiter.from_json(re.sub(r"\\u[dD]", r"\\u0", text).encode(errors="surrogatepass"), catch_duplicate_keys=True)
     except ValueError as error:
-        return str(error).startswith("EOF")
-    return False
+        raise _explained(str(error).replace("at line 1 column", "at column"), text) from None
+    return json.loads(text)
 
 
-def _unique_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
-        raise InputError(f"the field {Counter(name for name, _ in pairs).most_common(1)[0][0]!r} is repeated")
-    return fields
+def _explained(message: str, text: str) -> InputError:
+    """Return the error for one of jiter's messages, with advice where the cause is a common one."""
+    for pattern, cause in _CAUSES.items():
+        if found := re.match(pattern, message):
+            return InputError(found.expand(cause))
+    if message.startswith("trailing characters") and re.search(r"\}\s*\{", text):
+        message = f"a second object starts at column {message.split()[-1]}. Put each on a line of its own"
+    elif message.startswith("EOF"):
+        message = _ENDS_EARLY
+    return NotJSONError(f"not valid JSON: {message}")
 
 
-def _syntax_fault(error: json.JSONDecodeError, column: int) -> str:
-    if error.msg == "Extra data" and error.doc.startswith("{", error.pos):
-        return f"not valid JSON: a second object starts at column {column}. Put each on a line of its own"
-    return f"not valid JSON ({error.msg.removesuffix(' at')} at column {column})"
+def json_rows(stream: IO[str], name: str) -> Iterator[Row]:
+    """Yield the rows of a JSON file. Its first line shows whether each line is a row."""
+    lines = enumerate(iter(partial(stream.readline, MOST_ROW_CHARACTERS + 1), ""), 1)
+    number, first = next(((number, line) for number, line in lines if line.strip()), (1, ""))
+    if first.lstrip().startswith("[") or first.rstrip().endswith(("{", "[", ",")):
+        yield from _document_rows(stream, name, first, number)
+        return
+    for number, line in chain([(number, first)], lines):  # noqa: B020
+        if text := line if len(line) > MOST_ROW_CHARACTERS else line.removeprefix("\ufeff").rstrip():
+            yield _row(text, name, number)
+        while len(line) > MOST_ROW_CHARACTERS and not line.endswith("\n"):  # the rest of a line that is too long
+            line = stream.readline(MOST_ROW_CHARACTERS + 1)
+
+
+def _row(text: str, name: str, number: int, item: int | None = None) -> Row:
+    if len(text) > MOST_ROW_CHARACTERS:
+        return bad_row(text[:_SHOWN], TOO_LARGE, name, number, item)
+    try:
+        return Row(parse(text), name, number, item=item)
+    except InputError as error:
+        return bad_row(text, str(error), name, number, item)
+
+
+def _document_rows(stream: IO[str], name: str, text: str, line: int) -> Iterator[Row]:
+    """Yield the rows of an array or of indented objects. `text` was already read from the stream, at `line`.
+
+    Broken syntax cannot be skipped here, since nothing says where the next row starts.
+    """
+    before = _BEFORE_FIRST_ITEM if text.lstrip().startswith("[") else _BEFORE_OBJECT
+    at = item = 0
+    ended = False
+    while True:
+        try:
+            start, end = _find_row(text, at, before)
+        except RecursionError:
+            raise InputError(f"{name}, line {line}: {_TOO_DEEP}.") from None
+        except json.JSONDecodeError as error:
+            is_cut = error.msg.startswith("Unterminated") or _UNFINISHED_WORD.fullmatch(text, error.pos)
+            if ended or not is_cut:
+                line += text.count("\n", at, error.pos)
+                cause = CUT_OFF if is_cut else f"{error.msg.removesuffix(' at')} at {brief(text[error.pos :][:25])}"
+                raise InputError(f"{name}, line {line}: not valid JSON: {cause}.") from None
+            start = end = len(text)
+        if not ended and _UNFINISHED_WORD.fullmatch(text, end):  # the row may go on in the next block
+            if len(text) - at > MOST_ROW_CHARACTERS:
+                raise InputError(f"{name}, line {line}: {TOO_LARGE}.")
+            block = stream.read(max(_BLOCK, len(text) - at))
+            text, at, ended = text[at:] + block, 0, not block
+        elif start == end:
+            return
+        else:
+            item += 1
+            yield _row(text[start:end], name, line + text.count("\n", at, start), item)
+            line += text.count("\n", at, end)
+            at, before = end, before if before is _BEFORE_OBJECT else _BEFORE_NEXT_ITEM
+
+
+def _find_row(text: str, at: int, before: re.Pattern[str]) -> tuple[int, int]:
+    """Return where the row after `at` starts and ends. After the last row, both are the end of the text."""
+    if (gap := before.match(text, at)) is None:
+        raise json.JSONDecodeError("Expecting ',' or ']'", text, len(text) - len(text[at:].lstrip()))
+    if gap["end"] is None:
+        return gap.end(), _SKIPPER.raw_decode(text, gap.end())[1]
+    if gap.end() < len(text):
+        raise json.JSONDecodeError("Text follows the array", text, gap.end())
+    return len(text), len(text)
