@@ -1,1 +1,1 @@
-"""From files and Hub data sets to traces, and the choice of which labels to train on."""
+"""From files and Hub data sets to traces, and from traces to packs. Start with `read.py`, and then `pipeline.py`."""

@@ -1,6 +1,6 @@
-"""Traces as the rows of other trainers. They hold less than a trace does, and `losses` counts what is lost.
+"""Writing traces as the rows of other trainers. Those hold less than a trace does, and `losses` counts what is lost.
 
-Neutral labels are settled before they come here.
+The caller has already made neutral labels correct, wrong or unlabelled.
 """
 
 from collections import Counter
@@ -13,8 +13,11 @@ _IGNORED = -100
 
 
 def trl_rows(traces: Iterable[Trace], losses: Counter[str]) -> Iterator[dict[str, Any]]:
-    """Booleans, unless any step before a labelled one is unlabelled. Then the whole column is 1, 0 and -100, which
-    TRL's trainer takes too, since a column has one type."""
+    """Yield rows for TRL's trainer, each cut after its last label.
+
+    Labels are booleans. If any step before a labelled one is unlabelled, they are 1, 0 and -100 in every row instead,
+    since a column has one type.
+    """
     rows: list[dict[str, Any]] = []
     for trace in traces:
         if not (labels := _up_to_last_label(_hard_labels(trace, losses))):
@@ -30,7 +33,10 @@ def trl_rows(traces: Iterable[Trace], losses: Counter[str]) -> Iterator[dict[str
 
 
 def fover_rows(traces: Iterable[Trace], opening: str, losses: Counter[str]) -> Iterator[dict[str, Any]]:
-    """`error_labels` can say that a step is unlabelled; `messages` cannot. `opening` has `{problem}` in it."""
+    """Yield FoVer's rows. `opening` is the text before the first step, with `{problem}` in it.
+
+    `error_labels` can say that a step is unlabelled, but `messages` has to call it correct or leave it out.
+    """
     for trace in traces:
         labels = _hard_labels(trace, losses)
         answered = _up_to_last_label(labels)
@@ -50,6 +56,7 @@ def fover_rows(traces: Iterable[Trace], opening: str, losses: Counter[str]) -> I
 
 
 def _conversation(texts: list[str], labels: Iterable[bool | None]) -> list[dict[str, str]]:
+    """Return a message of the user's for each text that has a label, and the assistant's verdict on it."""
     return [
         {"role": role, "content": content}
         for text, label in zip(texts, labels, strict=False)
@@ -67,5 +74,6 @@ def _up_to_last_label(labels: list[bool | None]) -> list[bool | None]:
 
 
 def _count_fields(trace: Trace, losses: Counter[str], kept: tuple[str, ...]) -> None:
+    """Count the trace's fields that the other format has no place for."""
     written = ("problem", "steps", "labels", "format_version", *kept)
     losses.update(f"{key!r}_fields_dropped" for key in trace.to_dict() if key not in written)

@@ -1,6 +1,6 @@
 """The quickstart's data: short chains of sums and differences, with wrong alternatives branching off each step.
 
-Labels are computed, and local: a step is correct when its own equation holds.
+Labels are computed. A step is correct when its own equation holds, even if it follows a wrong one.
 """
 
 import random
@@ -20,7 +20,7 @@ _Problem = tuple[int, tuple[int, ...]]  # the start and the signed changes
 
 
 def generate(split: str) -> Iterator[Trace]:
-    """The same traces on every call. No problem is in two splits."""
+    """Yield the traces of a split, which are the same on every call. No problem is in two splits."""
     first = sum(PROBLEMS_PER_SPLIT[name] for name in _ORDER[: _ORDER.index(split)])
     rng = random.Random(split)
     for index, problem in enumerate(_problems(first + PROBLEMS_PER_SPLIT[split])[first:]):
@@ -28,6 +28,7 @@ def generate(split: str) -> Iterator[Trace]:
 
 
 def _problems(count: int) -> list[_Problem]:
+    """Return the first `count` distinct problems whose values all stay between 0 and `LARGEST`."""
     rng = random.Random(0)
     problems: dict[_Problem, None] = {}
     while len(problems) < count:
@@ -41,7 +42,7 @@ def _problems(count: int) -> list[_Problem]:
 
 
 def _tree(problem: _Problem, name: str, rng: random.Random) -> Iterator[Trace]:
-    """The right solution, one that slips once and carries on, and wrong candidates for each step of the first."""
+    """Yield the correct solution, one that goes on after a mistake, and wrong candidates for each correct step."""
     start, changes = problem
     orders = " ".join(f"{'Add' if change > 0 else 'Subtract'} {abs(change)}." for change in changes)
     text = f"Start with {start}. {orders} What is the result?"

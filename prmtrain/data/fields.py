@@ -1,6 +1,7 @@
 """Field names as people write them: in any letter case, under a synonym, or as a source's `columns` state them.
 
-A name spelt our way beats one in another case, which beats a synonym. Two equal claims are an error, never a guess.
+A key that is spelt our way beats one in another case, which beats a synonym. If two keys fit equally well, that is an
+error and never a guess.
 """
 
 import re
@@ -15,7 +16,7 @@ from prmtrain.data.messages import text_of
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief, suggest
 
-# Any row may have these.
+# The fields that a row of any format may have.
 COMMON = ("id", "answer", "gold_answer", "correct", "format_version")
 # A row that has a question beside a prompt has the bare problem in the first.
 _QUESTIONS = ("problem", "question")
@@ -30,12 +31,15 @@ _WORD_BREAK = re.compile(r"[\s-]+|(?<=[a-z])(?=[A-Z][a-z])")
 
 @lru_cache(maxsize=1024)
 def fold(key: str) -> str:
-    """`Gold Answer`, `goldAnswer` and `GOLD_ANSWER` are all `gold_answer`."""
+    """Return a key in snake case: `Gold Answer`, `goldAnswer` and `GOLD_ANSWER` all give `gold_answer`."""
     return _WORD_BREAK.sub("_", key.strip()).lower()
 
 
 def spellings(keys: Collection[str], columns: Mapping[str, str]) -> dict[str, list[str]]:
-    """Each folded or stated name, with the keys of a row that may stand for it."""
+    """Return a mapping from each name, in snake case or as `columns` states it, to the keys that may stand for it.
+
+    A key that is stated for one name stands for no other.
+    """
     found: dict[str, list[str]] = {}
     for key in keys:
         found.setdefault(fold(key), []).append(key)
@@ -51,7 +55,7 @@ def spellings(keys: Collection[str], columns: Mapping[str, str]) -> dict[str, li
 
 
 def problem_keys(names: Mapping[str, list[str]], kinds: Mapping[str, type]) -> list[str]:
-    """The keys with the best claim to hold the problem."""
+    """Return the keys that most likely hold the problem: `problem`, else `question`, else any kind of prompt."""
     for group in (*([name] for name in _QUESTIONS), _PROMPTS):
         if keys := [key for name in group for key in names.get(name, ()) if kinds[key] is not type(None)]:
             return keys
@@ -59,17 +63,19 @@ def problem_keys(names: Mapping[str, list[str]], kinds: Mapping[str, type]) -> l
 
 
 def only(name: str, keys: Sequence[str]) -> str:
+    """Return the one key that stands for `name`. Several are an error."""
     if len(keys) > 1:
         raise InputError(f"both {keys[0]!r} and {keys[1]!r} could be {name!r}. {how_to_state(name, keys[0])}")
     return keys[0]
 
 
 def how_to_state(name: str, key: str = "NAME") -> str:
+    """Return the advice that ends a message about a missing or ambiguous field."""
     return f"State the column with --column {name}={key}, or in a source's `columns`"
 
 
 def renamed(row: Row, renames: Mapping[str, str]) -> Row:
-    """The row with our name for each key in `renames`. A field that had such a name becomes `input_NAME`."""
+    """Return the row with its keys renamed. A field that already had one of the new names becomes `input_NAME`."""
     fields = {}
     for key, value in row.fields.items():
         if key in renames or key not in renames.values():
@@ -80,6 +86,7 @@ def renamed(row: Row, renames: Mapping[str, str]) -> Row:
 
 
 def check_columns(source: Source, known: Collection[str]) -> None:
+    """Raise `InputError` if the source states a column for a field that is not among those `known`."""
     for name in source.columns or ():
         if name not in known:
             raise InputError(
@@ -89,34 +96,35 @@ def check_columns(source: Source, known: Collection[str]) -> None:
 
 
 def kinds_of(fields: Mapping[str, Any]) -> dict[str, type]:
+    """Return the type of each field."""
     return {key: type(value) for key, value in fields.items()}
 
 
 class Names:
-    """Our field names for rows that are not traces. `own` are those that the caller reads beside the common ones."""
+    """Gives our field names to rows that no format reads, such as a labeller's.
+
+    `own` are the fields that the caller reads, beside `problem` and the common ones.
+    """
 
     def __init__(self, source: Source, ledger: Ledger, own: Collection[str] = ()) -> None:
         self._columns, self._ledger, self._known = source.columns or {}, ledger, {"problem", *COMMON, *own}
         check_columns(source, self._known)
 
     def standard(self, row: Row) -> Row:
-        """The row with its stated columns, and the known names in any letter case, under our names."""
-        return renamed(
-            row,
-            {
-                only(name, keys): name
-                for name, keys in spellings(row.fields, self._columns).items()
-                if name in self._known
-            },
-        )
+        """Return the row with our names for its stated columns, and for the known fields in any letter case."""
+        names = spellings(row.fields, self._columns)
+        return renamed(row, {only(name, keys): name for name, keys in names.items() if name in self._known})
 
     def problem_row(self, row: Row) -> Row:
-        """The same, and `problem` is text, though it came under a synonym or as chat messages."""
+        """Return the row as `standard` does, with its problem as text under `problem`."""
         return with_problem(self.standard(row), self._ledger)
 
 
 def with_problem(row: Row, ledger: Ledger) -> Row:
-    """For a row whose stated columns have been applied."""
+    """Return the row with its problem as text under `problem`, though it came under a synonym or as chat messages.
+
+    The source's stated columns must have been applied already.
+    """
     if not (keys := problem_keys(spellings(row.fields, {}), kinds_of(row.fields))):
         raise InputError(f"the field 'problem' is missing from {brief(list(row.fields))}. {how_to_state('problem')}")
     key = only("problem", [key for key in keys if row.fields[key] != ""] or keys[:1])  # Alpaca's `input` is often empty

@@ -1,4 +1,8 @@
-"""The files of a data set's split: on the Hub, in a folder laid out as there, or saved by `datasets`."""
+"""Finding the files of a data set's split: on the Hub, in a folder with the Hub's layout, or saved by `datasets`.
+
+`datasets` finds and downloads the files, but we parse them. It fails on a type of label that first appears late,
+cannot skip a bad line, and turns 1 into 1.0 beside a float.
+"""
 
 import json
 import logging
@@ -23,13 +27,16 @@ _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 @dataclass(frozen=True)
 class Split:
+    """One split of a data set, downloaded but not yet read."""
+
     name: str
     files: list[tuple[str, Path]]  # each with its name in messages
-    unread_files: int
+    unread_files: int  # data files in its folder that belong to no split
     rows: Iterable[dict[str, Any]] | None = None  # in place of the files, where only `datasets` can read the files
 
 
 def pick(source: Source, splits: Sequence[str], defaults: Sequence[str]) -> str:
+    """Return the split to read: the source's own, the only one, or the first of `defaults` that exists."""
     if source.split is None:
         wanted = splits if len(splits) == 1 else defaults
         if found := next((split for split in wanted if split in splits), None):
@@ -42,7 +49,7 @@ def pick(source: Source, splits: Sequence[str], defaults: Sequence[str]) -> str:
 
 
 def saved_files(source: Source, folder: Path, defaults: Sequence[str]) -> list[Path] | None:
-    """The Arrow files, if `save_to_disk` wrote the folder."""
+    """Return the split's Arrow files if `save_to_disk` wrote the folder, and otherwise None."""
     has_splits = (folder / "dataset_dict.json").is_file()
     if not has_splits and not all((folder / name).is_file() for name in ("state.json", "dataset_info.json")):
         return None
@@ -56,27 +63,23 @@ def saved_files(source: Source, folder: Path, defaults: Sequence[str]) -> list[P
             split = pick(source, json.loads((folder / "dataset_dict.json").read_bytes())["splits"], defaults)
             logger.info("Reading the %s split of %s.", split, source.path)
             folder /= split
-        return [
-            folder / each["filename"] for each in json.loads((folder / "state.json").read_bytes())[SAVED_DATA_FILES]
-        ]
+        state = json.loads((folder / "state.json").read_bytes())
+        return [folder / each["filename"] for each in state[SAVED_DATA_FILES]]
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise InputError(
-            f"{folder} is a damaged saved data set ({first_line(error)}). Save or copy it again."
-        ) from None
+        raise InputError(f"{folder} is a damaged saved data set ({first_line(error)}). Save it again.") from None
 
 
 def load(source: Source, path: Path, defaults: Sequence[str]) -> Split:
+    """Find a split in a folder, or download it from the Hub."""
     import datasets
 
+    place = str(path.resolve()) if path.is_dir() else source.path
     try:
         with without_dataset_telemetry():
             builder = datasets.load_dataset_builder(
-                str(path.resolve()) if path.is_dir() else source.path,
-                source.subset,
-                data_files=source.data_files,
-                revision=source.revision,
+                place, source.subset, data_files=source.data_files, revision=source.revision
             )
         if builder.config.data_files is None:  # it fell back on its cache of tables, which lacks the files
             raise ConnectionError
@@ -84,9 +87,8 @@ def load(source: Source, path: Path, defaults: Sequence[str]) -> Split:
         name, files = f"{source.path}[{split}]", [str(file) for file in builder.config.data_files[split]]
         logger.info("Reading the %s split of %s (files: %d).", split, source.path, len(files))
         whole_folder = path.is_dir() and source.data_files is None and source.subset is None
-        unread = _unclaimed(path, chain(*builder.config.data_files.values())) if whole_folder else 0
+        unread = _warn_of_unread(path, chain(*builder.config.data_files.values())) if whole_folder else 0
         if all(map(_DATA_FILE.fullmatch, files)):
-            # `datasets` fails on a type that first appears late, cannot skip a bad line, and turns 1 into 1.0.
             downloads = map(Path, datasets.DownloadManager().download(files))
             names = [file if path.is_dir() else f"{source.path}/{Path(file).name}" for file in files]
             return Split(name, list(zip(names, downloads, strict=True)), unread)
@@ -98,12 +100,12 @@ def load(source: Source, path: Path, defaults: Sequence[str]) -> Split:
         if path.is_dir():
             raise InputError(f"cannot load {source.path} as a folder of data: {first_line(error)}") from error
         raise InputError(
-            f"cannot load {source.path} as a Hub data set (no local file has that name): {_hub_fault(error, source)}"
+            f"cannot load {source.path} as a Hub data set (no local file has that name): {_explain(error, source)}"
         ) from error
 
 
-def _hub_fault(error: BaseException | None, source: Source) -> str:
-    """`datasets` wraps the cause, or drops it and leaves only its words."""
+def _explain(error: BaseException | None, source: Source) -> str:
+    """Return why a data set did not load, with the remedy. `datasets` wraps the cause, or keeps only its text."""
     from datasets.exceptions import DatasetNotFoundError
     from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RevisionNotFoundError
 
@@ -126,8 +128,8 @@ def _hub_fault(error: BaseException | None, source: Source) -> str:
     return said
 
 
-def _unclaimed(folder: Path, claimed: Iterable[str]) -> int:
-    """`datasets` passes over files whose name or type does not match the rest; the user may not expect that."""
+def _warn_of_unread(folder: Path, claimed: Iterable[str]) -> int:
+    """Warn of the folder's data files that are in no split, and return their number. `datasets` says nothing."""
     folder, known = folder.resolve(), {Path(file).resolve() for file in claimed}
     files = (file for file in folder.rglob("*") if _DATA_FILE.fullmatch(file.name) and file.resolve() not in known)
     names = sorted(name for file in files if not (name := str(file.relative_to(folder))).startswith("."))

@@ -1,17 +1,18 @@
 """Labels as people write them: booleans, words, signs, and numbers on one scale for a whole source.
 
-0 is wrong among 0 and 1, and neutral among -1, 0 and 1. Unless the user says which, a source's first number sets off
-a pass over the labels of all its files. Sources without numbers never pay for that.
+The label 0 means wrong among 0 and 1, but neutral among -1, 0 and 1. Unless the user says which, a source's first
+number starts an extra pass over the labels of all its files. A source without numbers is read only once.
 """
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from enum import Enum, auto
 from functools import lru_cache
 from itertools import dropwhile
-from typing import Any, cast
+from typing import Any
 
 from prmtrain.config.recipe import ZeroMeans
 from prmtrain.data.ledger import Ledger
@@ -35,7 +36,7 @@ _EITHER_WAY: dict[tuple[type, float], Label] = {
     (int, 1): True,
     **{(kind, number): label for kind in (int, float) for number, label in ((-1, False), (_IGNORED, None))},
 }
-# By a number's type and value. Where there may be soft labels, 0.0 and 1.0 stay soft.
+# For each meaning of 0, the label of a number by its type and value. Where labels may be soft, 0.0 and 1.0 stay so.
 _MEANINGS: dict[ZeroMeans, dict[tuple[type, Any], Label]] = {
     "wrong": _EITHER_WAY | {(int, 0): False},
     "neutral": _EITHER_WAY | {(int, 0): "neutral", (float, 0): "neutral", (float, 1): True},
@@ -43,21 +44,38 @@ _MEANINGS: dict[ZeroMeans, dict[tuple[type, Any], Label]] = {
 _STATE_IT = "Say what 0 means with --zero-means wrong or neutral, or a source's `zero_means`."
 _NO_MASK = "If -1 stands for unlabelled, write null or -100; it is otherwise read as wrong, once the scale is stated."
 
-# The key that a row's labels are under, and its value; None for a row with no labels on the source's scale.
+# Returns the key of a row's labels and its value, or None if the row has no labels on the source's scale.
 _Finder = Callable[[Row], tuple[str, object] | None]
 
 
+class _Clue(Enum):
+    """What a row's labels show about the scale that they are on."""
+
+    RIGHT = auto()  # 1, or true
+    ZERO = auto()
+    MINUS_ONE = auto()
+    SOFT = auto()  # a number between 0 and 1
+    OTHER_SCALE = auto()  # a number such as 2, in a row that is refused
+    ZERO_AMONG_SIGNS = auto()
+    RATING_OF_ZERO = auto()  # 0 in a field with a name like PRM800K's
+    MASK = auto()  # -1 fills the steps after the first 0
+    MINUS_ONE_AS_RATING = auto()  # -1 stands where no mask would
+
+
 class _UnclearScaleError(Exception):
-    """A fault of a whole source. It is no InputError yet, so that it cannot be skipped as one row's."""
+    """It is unclear what a source's numbers mean. It is no `InputError`, so that it cannot be skipped as a bad row."""
 
 
 def word_label(value: object) -> Label:
-    """What a word or a sign says of a step; None for anything else."""
+    """Return the label that a word or a sign stands for, or None for any other value."""
     return _WORDS.get(value.strip().lower()) if isinstance(value, str) else None
 
 
-class Scale:
-    """Reads the labels of one source. Its rows are parsed within `deciding`, and `report` comes after the last."""
+class LabelScale:
+    """Reads the labels of one source, and decides once what 0 means in it.
+
+    Parse the source's rows inside `deciding()`, and call `report()` after the last.
+    """
 
     def __init__(self, listing: Listing, ledger: Ledger, find: _Finder) -> None:
         self._listing, self._source, self._ledger, self._find = listing, listing.source, ledger, find
@@ -66,12 +84,14 @@ class Scale:
 
     @contextmanager
     def deciding(self) -> Iterator[None]:
+        """Raise `InputError` for an unclear scale here, outside the code that skips bad rows."""
         try:
             yield
         except _UnclearScaleError as error:
             raise InputError(str(error)) from None
 
     def read(self, given: list[Any]) -> list[Label]:
+        """Return one row's labels, as they were written, in the form that a `Trace` takes."""
         types = {*map(type, given)}
         if types <= PLAIN_LABELS:
             return given
@@ -82,7 +102,7 @@ class Scale:
             if not (numbers := [value for value in values if type(value) in (int, float)]):
                 return values
         if self._zero is None:
-            self._zero = _decide(self._source.path, self._ledger, *_survey(_labelled_rows(self._listing, self._find)))
+            self._zero = self._decide()
         self._zeros += numbers.count(0)
         self._minus_ones += numbers.count(-1)
         self._ignored += numbers.count(_IGNORED)
@@ -90,7 +110,7 @@ class Scale:
         return [meanings.get((type(value), value), value) for value in values]
 
     def rated(self, traces: list[Trace]) -> list[Trace]:
-        """PRM800K's traces, whose 0 is neutral unless the user says otherwise."""
+        """Return PRM800K's traces, with the rating 0 made wrong if the user asks. Otherwise it stays neutral."""
         if self._source.zero_means is not None:
             self._zeros += sum(trace.labels.count("neutral") for trace in traces)
         if self._source.zero_means != "wrong":
@@ -98,6 +118,7 @@ class Scale:
         return [replace(t, labels=[False if label == "neutral" else label for label in t.labels]) for t in traces]
 
     def report(self) -> None:
+        """Count how the numbers were read, and warn of a meaning of 0 that looks mistaken."""
         stated, path = self._source.zero_means, self._source.path
         found = {
             f"zero_labels_{'stated' if stated else 'read'}_as_{self._zero}": self._zeros,
@@ -109,19 +130,64 @@ class Scale:
             self._ledger.warn(f"{path}: both 0 and -1 are read as wrong. An unlabelled step is null or -100.")
         elif stated and not self._zeros:
             self._ledger.warn(f"{path}: what 0 means was stated, but no label there is a 0 that could mean either.")
-        elif not stated and self._zeros and self._zero not in (earlier := self._ledger.zero_read_as):
+        elif not stated and self._zeros and self._zero and self._zero not in (earlier := self._ledger.zero_read_as):
             if earlier:  # a small test set may lack the -1 that its training set has
-                self._ledger.warn(
-                    f"0 was read as neutral in one source, which has -1, and as wrong in another. {_STATE_IT}"
-                )
-            earlier.add(cast(ZeroMeans, self._zero))
+                self._ledger.warn(f"0 was read as neutral in one source, and as wrong in one without -1. {_STATE_IT}")
+            earlier.add(self._zero)
+
+    def _decide(self) -> ZeroMeans:
+        """Return what 0 means, from the labels of the whole source, and tell the user."""
+        first, files = self._survey()
+        path, warn = self._source.path, self._ledger.warn
+        if reason := _why_unclear(first):
+            raise _UnclearScaleError(f"{reason} {_STATE_IT}")
+        if _Clue.ZERO not in first:
+            return "neutral" if _Clue.MINUS_ONE in first else "wrong"  # which only makes 1.0 hard or soft
+        if _Clue.MINUS_ONE not in first:
+            logger.info("%s: the label 0 is read as wrong, since no label is -1.", path)
+            if _Clue.OTHER_SCALE in first:
+                warn(f"0 is read as wrong, though {first[_Clue.OTHER_SCALE]} suggests another scale. {_STATE_IT}")
+            return "wrong"
+        warn(f"{path}: the label 0 is read as neutral, since -1 occurs ({first[_Clue.MINUS_ONE]}). {_STATE_IT}")
+        if unsigned := [name for name, clues in files.items() if _Clue.ZERO in clues and _Clue.MINUS_ONE not in clues]:
+            names = ", ".join([*unsigned[:3], *(["more files"] if unsigned[3:] else [])])
+            warn(f"That holds for {names} too, with 0 but no -1. A file on another scale needs a source of its own.")
+        return "neutral"
+
+    def _survey(self) -> tuple[dict[_Clue, str], dict[str, set[_Clue]]]:
+        """Read the source again, and return where each clue first occurs and the clues of each file.
+
+        Errors are passed over, since the main reading reports them in their order.
+        """
+        first: dict[_Clue, str] = {}
+        files: dict[str, set[_Clue]] = {}
+        for table in self._listing.tables:
+            with suppress(InputError):
+                for row in table.rows():
+                    clues = self._clues_in(row, _Clue.MINUS_ONE_AS_RATING not in first)
+                    if not clues <= files.setdefault(row.source, set()):
+                        files[row.source] |= clues
+                        first = dict.fromkeys(clues, row.origin) | first
+        return first, files
+
+    def _clues_in(self, row: Row, may_be_mask: bool) -> frozenset[_Clue]:
+        try:
+            key, given = (isinstance(row.fields, dict) and self._find(row)) or ("", None)
+            given = given if isinstance(given, list) else []
+            clues = _clues_of(frozenset(zip(map(type, given), given, strict=True)))
+        except (InputError, TypeError):  # the second is for a label that is a list or an object
+            return frozenset()
+        if _Clue.ZERO in clues and "rating" in key.lower():
+            clues |= {_Clue.RATING_OF_ZERO}
+        return clues | _place_of_minus_one(given) if may_be_mask and _Clue.MINUS_ONE in clues else clues
+
+
+Scale = LabelScale
 
 
 def _values(given: list[Any]) -> list[Any]:
-    """Words as labels, and numbers, also from text, checked but not yet given a meaning."""
-    values = [
-        label if type(label) is float and 0 <= label <= 1 else _value(label, index) for index, label in enumerate(given)
-    ]
+    """Return a row's labels with words as labels, and numbers checked but not yet given a meaning."""
+    values = [each if type(each) is float and 0 <= each <= 1 else _value(each, at) for at, each in enumerate(given)]
     if -1 in values:
         for label, value in zip(given, values, strict=True):
             if type(value) is bool or (type(value) is float and 0 < value < 1):
@@ -145,102 +211,51 @@ def _value(label: Any, index: int) -> Any:
 
 
 def _number(label: Any) -> Any:
-    """The number that a text spells, or else the label as it is."""
+    """Return the number that a text spells, or else the label as it is."""
     if isinstance(label, str) and (number := _NUMBER.fullmatch(label.strip().lower())):
         return float(number[0]) if number["float"] else int(number[0])
     return label
 
 
-def _labelled_rows(listing: Listing, find: _Finder) -> Iterator[tuple[Row, str, list[Any]]]:
-    """A second reading of the source. Its faults are left for the first to report, in their order."""
-    for table in listing.tables:
-        with suppress(InputError):
-            for row in table.rows():
-                try:
-                    found = find(row) if isinstance(row.fields, dict) else None
-                except InputError:
-                    continue
-                if found is not None and isinstance(found[1], list):
-                    yield row, found[0], found[1]
-
-
-def _survey(rows: Iterable[tuple[Row, str, list[Any]]]) -> tuple[dict[str, str], list[str]]:
-    """Where each kind of label first occurs, and the files that have 0 but no -1."""
-    first: dict[str, str] = {}
-    files: dict[str, set[str]] = {}
-    for row, key, given in rows:
-        try:
-            kinds = _kinds(frozenset(zip(map(type, given), given, strict=True)))
-        except TypeError:  # a list or an object, which the first reading refuses
-            continue
-        if "zero" in kinds and "rating" in key.lower():
-            kinds |= {"rating of zero"}
-        if "minus one" in kinds and "minus one as a rating" not in first:
-            kinds |= _place_of_minus_one(given)
-        if not kinds <= (known := files.setdefault(row.source, set())):
-            known |= kinds
-            first = dict.fromkeys(kinds, row.origin) | first
-    return first, [name for name, kinds in files.items() if "zero" in kinds and "minus one" not in kinds]
-
-
-def _place_of_minus_one(given: list[Any]) -> set[str]:
-    """1, 0, -1, -1 is how many files on the scale of 0 and 1 mask the steps after the first error."""
+def _place_of_minus_one(given: list[Any]) -> set[_Clue]:
+    """Tell a rating of -1 from a mask. On the scale of 0 and 1, many files fill up after an error: 1, 0, -1, -1."""
     rest = [*dropwhile(lambda value: value == 1, (value for value in _values(given) if value not in (None, _IGNORED)))]
     if rest != [0, *[-1] * (len(rest) - 1)]:
-        return {"minus one as a rating"}
-    return {"minus one as a mask"} if len(rest) > 2 else set()
+        return {_Clue.MINUS_ONE_AS_RATING}
+    return {_Clue.MASK} if len(rest) > 2 else set()
 
 
 @lru_cache(maxsize=1024)
-def _kinds(typed: frozenset[tuple[type, Any]]) -> frozenset[str]:
-    """The labels come with their types, since false and 0 are equal."""
+def _clues_of(typed: frozenset[tuple[type, Any]]) -> frozenset[_Clue]:
+    """Return the clues in a row's distinct labels. Each comes with its type, since a set holds false and 0 as one."""
     given = [label for _, label in typed]
     try:
         values = _values(given)
     except InputError:
         found = [label for label in map(_number, given) if type(label) in (int, float) and label != _IGNORED]
-        other_scale = any(label < 0 or label > 1 for label in found)  # NaN is neither
-        return frozenset({"invalid"} if other_scale else ())
-    numbers = {value for value in values if type(value) is not bool} - {None, "neutral", _IGNORED}
-    kinds = {"zero" if number == 0 else "minus one" if number == -1 else "soft" for number in numbers - {1}}
+        return frozenset(_Clue.OTHER_SCALE for label in found if label < 0 or label > 1)  # NaN is neither
+    numbers = {value for value in values if type(value) is not bool} - {None, "neutral", _IGNORED, 1}
+    clues = {{0: _Clue.ZERO, -1: _Clue.MINUS_ONE}.get(number, _Clue.SOFT) for number in numbers}
     if 1 in values:
-        kinds.add("right")
-    if "zero" in kinds and ("+" in given or "-" in given):
-        kinds.add("zero among signs")
-    return frozenset(kinds)
+        clues.add(_Clue.RIGHT)
+    if _Clue.ZERO in clues and ("+" in given or "-" in given):
+        clues.add(_Clue.ZERO_AMONG_SIGNS)
+    return frozenset(clues)
 
 
-def _decide(path: str, ledger: Ledger, first: Mapping[str, str], unsigned: Sequence[str]) -> ZeroMeans:
-    if doubt := _doubt(first):
-        raise _UnclearScaleError(f"{doubt} {_STATE_IT}")
-    if "zero" not in first:
-        return "neutral" if "minus one" in first else "wrong"  # which only makes 1.0 hard or soft
-    if "minus one" not in first:
-        logger.info("%s: the label 0 is read as wrong, since no label is -1.", path)
-        if "invalid" in first:
-            ledger.warn(f"0 is read as wrong, though {first['invalid']} suggests another scale. {_STATE_IT}")
-        return "wrong"
-    ledger.warn(f"{path}: the label 0 is read as neutral, since -1 occurs ({first['minus one']}). {_STATE_IT}")
-    if unsigned:
-        files = ", ".join([*unsigned[:3], *(["more files"] if unsigned[3:] else [])])
-        ledger.warn(f"That holds for {files} too, with 0 but no -1. A file on another scale needs a source of its own.")
-    return "neutral"
-
-
-def _doubt(first: Mapping[str, str]) -> str | None:
-    if "minus one" in first and "soft" in first:
-        return (
-            f"{first['minus one']} has the label -1, but {first['soft']} has a soft label, and those run from 0 to 1. "
-            + _NO_MASK
-        )
-    if "minus one as a mask" in first and "minus one as a rating" not in first:
-        return f"{first['minus one as a mask']}: -1 only ever fills the steps after a 0, as a mask would. {_NO_MASK}"
-    if "zero" not in first or "soft" in first:
+def _why_unclear(first: Mapping[_Clue, str]) -> str | None:
+    """Return why the scale cannot be decided, or None if it can. `first` says where each clue first occurs."""
+    zero, minus_one, soft = first.get(_Clue.ZERO), first.get(_Clue.MINUS_ONE), first.get(_Clue.SOFT)
+    if minus_one and soft:
+        return f"{minus_one} has the label -1, but {soft} has a soft label, and those run from 0 to 1. {_NO_MASK}"
+    if _Clue.MASK in first and _Clue.MINUS_ONE_AS_RATING not in first:
+        return f"{first[_Clue.MASK]}: -1 only ever fills the steps after a 0, as a mask would. {_NO_MASK}"
+    if soft or not zero:
         return None
-    if "minus one" in first:
-        return None if "right" in first else f"{first['zero']}: with the labels 0 and -1 alone, the scale is unclear."
-    if "zero among signs" in first:
-        return f"{first['zero among signs']}: the label 0 among + and - could mean wrong or neutral."
-    if "rating of zero" in first:
-        return f"{first['rating of zero']}: a rating of 0 is neutral in PRM800K, but no rating here is -1."
+    if minus_one:
+        return None if _Clue.RIGHT in first else f"{zero}: with the labels 0 and -1 alone, the scale is unclear."
+    if _Clue.ZERO_AMONG_SIGNS in first:
+        return f"{first[_Clue.ZERO_AMONG_SIGNS]}: the label 0 among + and - could mean wrong or neutral."
+    if _Clue.RATING_OF_ZERO in first:
+        return f"{first[_Clue.RATING_OF_ZERO]}: a rating of 0 is neutral in PRM800K, but no rating here is -1."
     return None

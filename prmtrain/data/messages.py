@@ -13,7 +13,7 @@ _ROLES = {
 
 
 def turns(messages: list[Any], name: str, ledger: Ledger) -> list[tuple[str, str]]:
-    """The role and text of each message. A template brings its own system message, so a leading one is dropped."""
+    """Return the role and text of each message. A leading system message is dropped, since a template has its own."""
     found = [_turn(message, f"{name}[{place}]") for place, message in enumerate(messages)]
     if found and found[0][0] == "system":
         ledger.drop("system_messages_dropped")
@@ -22,7 +22,7 @@ def turns(messages: list[Any], name: str, ledger: Ledger) -> list[tuple[str, str
 
 
 def text_of(value: Any, name: str, role: str, ledger: Ledger) -> str:
-    """A string, or the one message that `role` sent."""
+    """Return the text of a field, which is a string or a chat of one message from `role`. Errors call it `name`."""
     if isinstance(value, str):
         return value
     messages = [value] if isinstance(value, dict) else value

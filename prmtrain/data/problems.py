@@ -1,4 +1,4 @@
-"""Telling a file of bare problems, such as GSM8K or MATH, from a file of solutions."""
+"""Files of bare problems, such as GSM8K or MATH: telling them from files of solutions, and finding their answers."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from prmtrain.config.recipe import Source
 from prmtrain.data.detect import all_formats
 from prmtrain.data.fields import PROBLEMS, Names, fold, kinds_of, problem_keys, spellings
 from prmtrain.data.formats.base import answer_text
-from prmtrain.data.formats.first_step import MARKER
+from prmtrain.data.formats.marked import MARKER
 from prmtrain.data.ledger import Ledger
 from prmtrain.data.read import each_row, read_source
 from prmtrain.data.rows import Row, peek
@@ -16,6 +16,8 @@ from prmtrain.data.sources import Listing
 from prmtrain.errors import InputError
 from prmtrain.types import Trace
 from prmtrain.verify.answers import boxed
+
+PROBLEM_FIELDS = ("solution", "ground_truth")  # these may hold the answer, as the common fields may
 
 
 def solution_fields() -> set[str]:
@@ -25,6 +27,7 @@ def solution_fields() -> set[str]:
 
 
 def is_problem(fields: Mapping[str, Any], source: Source) -> bool:
+    """Return whether a row has a problem and none of the fields of a solution's format."""
     columns = source.columns or {}
     names = {*map(fold, fields)}.difference(map(fold, columns.values())).union(columns)
     marked = "value" in names and _has_markers(fields)  # OpenRLHF's rows
@@ -33,18 +36,21 @@ def is_problem(fields: Mapping[str, Any], source: Source) -> bool:
 
 
 def problem_texts(listing: Listing, ledger: Ledger) -> Iterator[str]:
-    """The problem of every row. Where it has a field to itself, nothing else in the row needs to be understood."""
+    """Yield the problem of every row. If the problem has a field to itself, the rest of the row may be in any form."""
     names = Names(listing.source, ledger)
     for table in listing.tables:
         if _has_problem_field(peek(table.rows())[0]):
             yield from (row.fields["problem"] for row in each_row(table, names.problem_row, ledger))
         else:
-            alone = replace(listing, tables=[table])
-            yield from (t.problem for t in read_source(alone, ledger))
+            yield from (trace.problem for trace in read_source(replace(listing, tables=[table]), ledger))
 
 
 def _has_problem_field(fields: Mapping[str, Any]) -> bool:
-    """PRM800K's `question` is an object, and PRMBench's solutions answer its `modified_question`."""
+    """Return whether a field holds the problem's text and nothing else.
+
+    PRM800K's `question` is an object, Math-Shepherd's `input` has the steps too, and PRMBench's solutions answer its
+    `modified_question`.
+    """
     names = spellings(fields, {})
     if not (keys := problem_keys(names, kinds_of(fields))) or "modified_question" in names:
         return False
@@ -55,18 +61,20 @@ def _has_markers(fields: Mapping[str, Any]) -> bool:
     return any(fold(key) == "input" and isinstance(text, str) and f" {MARKER}" in text for key, text in fields.items())
 
 
-PROBLEM_FIELDS = ("solution", "ground_truth")  # that may hold the answer, beside the common ones
-
-
 @dataclass(frozen=True)
 class Problem:
+    """A problem without a solution. `extra` holds the other fields of its row."""
+
     text: str
     gold_answer: str
     extra: Mapping[str, Any]
 
 
 def bare_problem(fields: Mapping[str, Any]) -> Problem:
-    """Its gold answer is empty if the row has none."""
+    """Return the problem in a row that has our field names.
+
+    The gold answer may follow GSM8K's `####`, or be boxed in a worked solution. It is "" if the row has none.
+    """
     if found := sorted(solution_fields().intersection(map(fold, fields))):
         raise InputError(f"the row has {found[0]!r}, but the rows before it are problems without solutions")
     Trace(text := fields["problem"], [""])  # checks the text
@@ -78,9 +86,11 @@ def bare_problem(fields: Mapping[str, Any]) -> Problem:
 
 
 def gold_of(trace: Trace) -> str | None:
+    """Return a trace's gold answer, also under PRM800K's name for it, or None if it is missing or blank."""
     gold = trace.gold_answer or answer_text(trace.extra, "ground_truth_answer")
     return gold if gold and gold.strip() else None
 
 
 def row_id(row: Row) -> Any:
+    """Return a row's own `id`, or else its default id."""
     return row.default_id if row.fields.get("id") is None else row.fields["id"]

@@ -1,4 +1,4 @@
-"""MBPP and HumanEval rows as one kind of problem, whose solution is cut into lines."""
+"""Reading MBPP's and HumanEval's rows as one kind of problem, whose steps are the lines of its solution."""
 
 import ast
 import warnings
@@ -19,7 +19,7 @@ MAX_DEPTH = 150  # of a syntax tree; comparing two of them recurses
 
 @dataclass(frozen=True)
 class Problem:
-    """`given` followed by `steps`, a line each, is the whole program."""
+    """A programming problem with its solution and tests. The lines of `given` and then of `steps` are the program."""
 
     text: str
     given: tuple[str, ...]  # HumanEval's signature and docstring, which are never mutated
@@ -30,6 +30,7 @@ class Problem:
 
 
 def read_problem(fields: dict[str, Any]) -> Problem:
+    """Return the problem in a row of either data set. Its code is compiled to check it, but never run."""
     if "canonical_solution" in fields:
         text, solution = get(fields, "prompt", str), get(fields, "canonical_solution", str)
         if not (name := get(fields, "entry_point", str)).isidentifier():
@@ -58,7 +59,7 @@ def read_problem(fields: dict[str, Any]) -> Problem:
 
 
 def parse(source: str, name: str) -> ast.Module:
-    """The tree of a program that also compiles: `ast` alone accepts a `break` outside a loop."""
+    """Return a program's syntax tree. It is compiled too, since `ast` alone accepts a `break` outside a loop."""
     too_deep = InputError(f"{name} is nested more than {MAX_DEPTH} deep")
     try:
         with warnings.catch_warnings(action="ignore"):  # MBPP is full of "\d"
@@ -81,18 +82,19 @@ def parse(source: str, name: str) -> ast.Module:
 
 
 def _lines(text: str) -> list[str]:
-    """Lines as Python counts them; `splitlines` also breaks at characters that a string may hold."""
+    """Return the lines as Python counts them. `splitlines` also breaks at characters that a string may hold."""
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
 
 
 def _significant_lines(tree: ast.Module, lines: list[str]) -> set[int]:
-    """The indices at which even a blank line is part of the program: in a string, or after a backslash."""
+    """Return the indices at which even a blank line is part of the program: in a string, or after a backslash."""
     strings = (node for node in ast.walk(tree) if isinstance(node, ast.Constant | ast.JoinedStr))
     inside = {at for node in strings for at in range(node.lineno, node.end_lineno or 0)}
     return inside | {at for at, line in enumerate(lines, 1) if line.endswith("\\")}
 
 
 def _joined(fields: dict[str, Any], key: str) -> str:
+    """Return an optional field that lists lines of code as one text."""
     lines = get(fields, key, list, optional=True) or []
     if not all(isinstance(line, str) for line in lines):
         raise InputError(f"{key!r} must be a list of strings, not {brief(lines)}")
@@ -100,4 +102,5 @@ def _joined(fields: dict[str, Any], key: str) -> str:
 
 
 def program_id(row: Row) -> Any:
+    """Return a row's `id`, or else its `task_id`, or else its default id."""
     return next((row.fields[key] for key in ("id", "task_id") if row.fields.get(key) is not None), row.default_id)

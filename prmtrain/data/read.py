@@ -7,16 +7,18 @@ A source is listed as tables (`sources.py`), and a table yields rows (`rows.py`)
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from prmtrain.config.recipe import DataSection, OnInvalid, PRM800KOptions, ZeroMeans
 from prmtrain.config.registry import FORMATS
 from prmtrain.config.section import validate
 from prmtrain.data.detect import Match, detect, known_fields
-from prmtrain.data.fields import check_columns, kinds_of, renamed
+from prmtrain.data.fields import check_columns, renamed
 from prmtrain.data.formats.base import Format, is_outcome
+from prmtrain.data.formats.prm800k import RawFormat
 from prmtrain.data.in_memory import as_sources
-from prmtrain.data.labels import Scale
+from prmtrain.data.labels import LabelScale
 from prmtrain.data.ledger import Ledger
 from prmtrain.data.rows import Row
 from prmtrain.data.sources import Listing, Table, list_source
@@ -26,7 +28,6 @@ from prmtrain.types import Trace
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_MOST_SHAPES = 1024
 
 
 def read_traces(
@@ -86,6 +87,9 @@ def each_row(table: Table, parse: Callable[[Row], T], ledger: Ledger) -> Iterato
         except InputError as error:
             reason = f"{row.origin}: {str(error).removesuffix('.')}."
             ledger.reject("invalid_rows_skipped", reason, row.fields if row.error is None else row.text)
+        except Exception as error:  # such as a mistake in a user's own format
+            error.add_note(f"It happened at {row.origin}.")
+            raise
         else:
             yield parsed
     if row is None:
@@ -97,17 +101,18 @@ class Parser:
     """Turns the tables of one source into traces.
 
     The first good row of a table fixes that table's format. What the label 0 means is decided once for the source.
+    `advice` ends the message for a row in no known format.
     """
 
-    def __init__(self, listing: Listing, ledger: Ledger, options: PRM800KOptions | None = None) -> None:
-        self._source, self._ledger = listing.source, ledger
-        self._options = options or PRM800KOptions()
-        self._scale = Scale(listing, ledger, self._labels_of)
-        self._matches: dict[tuple[Any, ...], Match] = {}  # by a row's keys and the types of its values
+    def __init__(self, listing: Listing, ledger: Ledger, options: PRM800KOptions | None = None, advice: str = ""):
+        self._source, self._ledger, self._options, self._advice = listing.source, ledger, options, advice
+        self._scale = LabelScale(listing, ledger, self._labels_of)
+        self._detect_once = lru_cache(maxsize=1024)(self._detect)
         self._announced: set[str] = set()
         self._current: tuple[Match, Format] | None = None  # of the table that is being read
 
     def traces(self, table: Table) -> Iterator[Trace]:
+        """Yield the traces of one table."""
         check_columns(self._source, known_fields())
         with self._scale.deciding():
             for traces in each_row(table, self._read_row, self._ledger):
@@ -129,24 +134,28 @@ class Parser:
                 f"the row is in the {match.format} format, but the rows before it are in the {first.format} format"
             )
         traces = format.read(self._renamed(row, match) if match.renames else row)
+        if not isinstance(traces, list) or (traces and not isinstance(traces[0], Trace)):
+            raise TypeError(f"{type(format).__name__}.read must return a list of Traces, not {brief(traces)}.")
         self._current = first, format
         return traces
 
     def _match(self, fields: dict[str, Any]) -> Match:
-        """Detect a row's format, once for all rows with the same keys and types, and say which fields are renamed."""
-        shape = (*fields, *map(type, fields.values()))
-        if shape not in self._matches:
-            if len(self._matches) == _MOST_SHAPES:
-                self._matches.clear()
-            match = self._matches[shape] = detect(kinds_of(fields), self._source)
-            note = ", ".join(f"{key!r} as {name!r}" for key, name in sorted(match.renames.items()))
-            if note and note not in self._announced:
-                self._announced.add(note)
-                logger.info("%s: reading %s, in the %s format.", self._source.path, note, match.format)
-        return self._matches[shape]
+        return self._detect_once(tuple(fields), tuple(map(type, fields.values())))
+
+    def _detect(self, keys: tuple[str, ...], types: tuple[type, ...]) -> Match:
+        """Detect the format of all rows with these keys and types, and tell the user which fields are renamed."""
+        match = detect(dict(zip(keys, types, strict=True)), self._source, self._advice)
+        note = ", ".join(f"{key!r} as {name!r}" for key, name in sorted(match.renames.items()))
+        if note and note not in self._announced:
+            self._announced.add(note)
+            logger.info("%s: reading %s, in the %s format.", self._source.path, note, match.format)
+        return match
 
     def _new_format(self, name: str) -> Format:
-        format: Format = FORMATS[name](self._options, self._ledger, self._scale, self._source)
+        format: Format = FORMATS[name]()
+        format.source, format.ledger, format.scale = self._source, self._ledger, self._scale
+        if isinstance(format, RawFormat) and self._options is not None:
+            format.options = self._options
         return format
 
     def _renamed(self, row: Row, match: Match) -> Row:
@@ -161,11 +170,12 @@ class Parser:
 
         That is a warning if its fields have the format's exact names, and an error if they only resemble them.
         """
-        if self._source.format is None and (doubt := format.doubt()):
+        if self._source.format is None and (reason := format.ambiguity()):
             if not {*match.renames.values()}.isdisjoint(format.fields):
-                raise InputError(f"{table.name}: {doubt}.")
-            self._ledger.warn(f"{table.name}: {doubt}.")
+                raise InputError(f"{table.name}: {reason}.")
+            self._ledger.warn(f"{table.name}: {reason}.")
 
     def _labels_of(self, row: Row) -> tuple[str, object] | None:
+        """Return the key and value of a row's labels, for the pass that decides what 0 means."""
         key = self._match(row.fields).labels
         return None if key is None else (key, row.fields[key])

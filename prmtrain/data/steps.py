@@ -1,4 +1,4 @@
-"""A solution that comes as one string. It is cut only where the user says, and never into characters."""
+"""Splitting a solution that comes as one string into steps. It is split only at a separator that the user states."""
 
 import re
 
@@ -9,7 +9,7 @@ _LIST_AS_TEXT = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*""", re.DOTALL)
 
 
 def split_solution(text: str, separator: str | None, ledger: Ledger) -> list[str]:
-    """Blank pieces are no steps. Where lines are steps, they keep their indentation, which code needs."""
+    """Return the steps between the separators, without blank ones. Lines keep their indentation, which code needs."""
     if _LIST_AS_TEXT.fullmatch(text):
         raise InputError(
             f"'steps' must be a list, but it is a list written as one string, {brief(text)}, as when a CSV file is "
@@ -17,8 +17,8 @@ def split_solution(text: str, separator: str | None, ledger: Ledger) -> list[str
         )
     if separator is None:
         raise InputError(
-            f"'steps' must be a list, but the solution is one string, {brief(text)}. State what parts its steps with "
-            r"--step-separator, or a source's `step_separator`, such as '\n\n'"
+            f"'steps' must be a list, but the solution is one string, {brief(text)}. State what separates its steps "
+            r"with --step-separator, or a source's `step_separator`, such as '\n\n'"
         )
     if "\r" not in separator:
         text = text.replace("\r\n", "\n")

@@ -1,4 +1,4 @@
-"""Which labels a run trains on. Each function takes the traces of one source and counts what it changes."""
+"""Choosing which labels a run trains on. Each function takes the traces of one source and counts what it changes."""
 
 import random
 from array import array
@@ -30,6 +30,7 @@ def settle_neutral(traces: Iterable[Trace], policy: NeutralPolicy | None, ledger
 
 
 def mask_earlier_steps(traces: Iterable[Trace], ledger: Ledger) -> Iterator[Trace]:
+    """Remove every label but that of each trace's last step."""
     for trace in traces:
         for label in trace.labels[:-1]:
             if label is not None:
@@ -53,17 +54,17 @@ def outcomes_only(traces: Sequence[Trace], ledger: Ledger) -> Iterator[Trace]:
 
 
 def balance_last_step(traces: Sequence[Trace], seed: int, ledger: Ledger) -> Iterator[Trace]:
-    """FoVer's LastStepBalanced: every prefix, sampled down until half end in a wrong step.
+    """Return a sample of the traces' labelled prefixes, half of which end in a wrong step: FoVer's LastStepBalanced.
 
-    Whole solutions and shorter prefixes are balanced apart, so that being last says nothing about a step's label.
+    Complete solutions and shorter prefixes are balanced separately, so that being last says nothing about a label.
     """
     groups: dict[tuple[bool, bool], list[tuple[int, int]]] = defaultdict(list)
     for index, trace in enumerate(traces):
         for length, label in enumerate(trace.labels, 1):
             if label is not None:
                 groups[length == len(trace.steps), class_of(label) == WRONG].append((index, length))
-    strata = [(groups[whole, False], groups[whole, True]) for whole in (False, True)]
-    if any(bool(right) != bool(wrong) for right, wrong in strata):  # it would be lost whole
+    strata = [(groups[is_last, False], groups[is_last, True]) for is_last in (False, True)]
+    if any(bool(right) != bool(wrong) for right, wrong in strata):  # balancing it alone would leave none of it
         ledger.warn("Last steps, or the steps before them, have one class only, so the two are balanced together.")
         strata = [(groups[False, False] + groups[True, False], groups[False, True] + groups[True, True])]
     rng, kept = random.Random(seed), []
@@ -83,6 +84,7 @@ class Conflicts:
         self._steps = array("q")  # a hash of each labelled step's path, with its class in the two lowest bits
 
     def add(self, traces: Iterable[Trace]) -> None:
+        """Record the labelled steps of the traces."""
         for trace in traces:
             path = hash(trace.problem)
             for step, label in zip(trace.steps, trace.labels, strict=True):
@@ -91,6 +93,7 @@ class Conflicts:
                     self._steps.append(path & ~3 | class_of(label))
 
     def count(self) -> int:
+        """Return the number of such steps. Sorted, their entries are neighbours that differ only in the class."""
         steps = np.frombuffer(self._steps, np.int64)
         steps.sort()
         differences = steps[1:] ^ steps[:-1]
@@ -98,6 +101,7 @@ class Conflicts:
 
 
 def _inferred_outcome(trace: Trace) -> Label:
+    """Return False if any step is wrong, and otherwise the last step's label."""
     return False if 0 in trace.labels else trace.labels[-1]  # false and 0.0 alike
 
 

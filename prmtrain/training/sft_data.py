@@ -1,4 +1,8 @@
-"""Worked solutions for supervised tuning, as traces: from pairs of texts, or the right ones among labelled rows."""
+"""Reading worked solutions for supervised tuning.
+
+A table holds either pairs of a problem and a solution, or traces in any format. Of those, only the finished and
+correct ones are kept.
+"""
 
 import logging
 from collections.abc import Callable
@@ -14,7 +18,7 @@ from prmtrain.data.ledger import Ledger
 from prmtrain.data.messages import text_of, turns
 from prmtrain.data.read import Parser, each_row
 from prmtrain.data.rows import Row, peek
-from prmtrain.data.sources import Listing, Table
+from prmtrain.data.sources import Listing
 from prmtrain.errors import InputError, brief
 from prmtrain.types import WRONG, Trace, class_of
 
@@ -26,18 +30,20 @@ _CHATS = ("messages", "conversations")
 _VERDICTS = ("correct", "is_correct", "label")
 _DENIALS = ("false", "0", "0.0", "-1", "-1.0", "no")
 
-_Texts = Callable[[Row, Ledger], tuple[str, str]]  # a row's problem and solution
+_Texts = Callable[[Row, Ledger], tuple[str, str]]  # returns a row's problem and solution
 
 
 def read_solutions(listing: Listing, ledger: Ledger) -> list[Trace]:
+    """Return the correct solutions of a source. A pair of texts becomes a trace with one step."""
     source = listing.source
     if source.weight != 1:
         raise InputError(f"{source.path}: supervised tuning takes no source weights.")
-    parser = Parser(listing, ledger)
+    pairs = ", ".join(" and ".join(map(repr, pair)) for pair in _PAIRS)
+    parser = Parser(listing, ledger, advice=f". For supervised tuning a row may also have {pairs}")
     solutions: list[Trace] = []
     for table in listing.open(ledger):
         if (texts := _pair_in(peek(table.rows())[0], source, table.name)) is None:
-            solutions += _right_traces(parser, table, ledger)
+            solutions += _right_traces(list(parser.traces(table)), table.name, ledger)
         else:
             names = Names(source, ledger, (*PROBLEMS, *SOLUTIONS, *_CHATS, *_VERDICTS))
             solutions += filter(None, each_row(table, partial(_solution, texts, names, ledger), ledger))
@@ -48,7 +54,7 @@ def read_solutions(listing: Listing, ledger: Ledger) -> list[Trace]:
 
 
 def _pair_in(fields: dict[str, Any], source: Source, file: str) -> _Texts | None:
-    """How to get a pair of texts from rows like this one; None if they are to be read as traces."""
+    """Return the function that takes the problem and solution from rows like this one, or None if they are traces."""
     columns = source.columns or {}
     try:
         names = {name: fields[keys[0]] for name, keys in spellings(fields, columns).items()}
@@ -72,16 +78,13 @@ def _pair_in(fields: dict[str, Any], source: Source, file: str) -> _Texts | None
 
 
 def _are_labels(value: object) -> bool:
-    """Step labels say whether a solution is right, so their row is no plain pair. Tags and token ids do not count."""
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and all(item in (1, 0, -1, None) or word_label(item) is not None for item in value)
-    )
+    """Return whether a value lists step labels, and not tags or token ids. A row that has those is no plain pair."""
+    items = value if isinstance(value, list) else []
+    return bool(items) and all(item in (1, 0, -1, None) or word_label(item) is not None for item in items)
 
 
 def _is_trace(fields: dict[str, Any], source: Source) -> bool:
-    """Whether a format would take the row as it is, which none does if its solution is one string."""
+    """Return whether some format reads the row as it is. None does if its solution is one string."""
     try:
         renames = detect(kinds_of(fields), source).renames
     except InputError:
@@ -90,6 +93,7 @@ def _is_trace(fields: dict[str, Any], source: Source) -> bool:
 
 
 def _solution(texts: _Texts, names: Names, ledger: Ledger, row: Row) -> Trace | None:
+    """Return a row's pair of texts as a trace, or None if one of its fields says that the solution is wrong."""
     row = names.standard(row)
     problem, solution = texts(row, ledger)
     verdicts = [row.fields.get(key) for key in _VERDICTS]
@@ -100,7 +104,7 @@ def _solution(texts: _Texts, names: Names, ledger: Ledger, row: Row) -> Trace | 
 
 
 def _pair(problem: str | None, solution: str, row: Row, ledger: Ledger) -> tuple[str, str]:
-    """Without a name, the problem is found among its synonyms."""
+    """Return the texts of two fields. If `problem` is None, that field is found among its synonyms."""
     text = with_problem(row, ledger).fields["problem"] if problem is None else _text(row, problem, "user", ledger)
     return text, _text(row, solution, "assistant", ledger)
 
@@ -114,40 +118,30 @@ def _text(row: Row, key: str, role: str, ledger: Ledger) -> str:
 
 
 def _exchange(key: str, row: Row, ledger: Ledger) -> tuple[str, str]:
+    """Return the user's message and the assistant's reply, which must be all of the chat in the field `key`."""
     found = turns(messages, key, ledger) if isinstance(messages := row.fields.get(key), list) else []
     if [role for role, text in found if text.strip()] != ["user", "assistant"] or len(found) > 2:
-        raise InputError(
-            f"{key!r} must hold one message of the user's and the assistant's reply, not {brief(messages)}"
-        )
+        raise InputError(f"{key!r} must hold one message of the user's and one reply, not {brief(messages)}")
     return found[0][1], found[1][1]
 
 
-def _right_traces(parser: Parser, table: Table, ledger: Ledger) -> list[Trace]:
-    try:
-        traces = list(parser.traces(table))
-    except InputError as error:
-        if "no known format" not in str(error):
-            raise
-        pairs = ", ".join(" and ".join(map(repr, pair)) for pair in _PAIRS)
-        raise InputError(f"{error} For supervised tuning a row may also have {pairs}.") from None
-    has_outcomes = any(trace.correct is not None for trace in traces)  # then a trace without one is unfinished
-    finished = [trace.correct for trace in traces]
-    if traces and not has_outcomes:
-        logger.warning(
-            "%s does not say which solutions are finished; all that no other row continues are taken to be.", table.name
-        )
-        finished = [*_not_continued(traces)]
-    right = [
-        trace
-        for trace, done in zip(traces, finished, strict=True)
-        if done and all(label is None or class_of(label) != WRONG for label in trace.labels)
-    ]
+def _right_traces(traces: list[Trace], name: str, ledger: Ledger) -> list[Trace]:
+    """Return the finished traces that have no wrong step. Among traces with outcomes, one without is unfinished."""
+    if traces and all(trace.correct is None for trace in traces):
+        logger.warning("%s does not say which solutions are finished; all that no row continues are taken to be.", name)
+        finished = _not_continued(traces)
+    else:
+        finished = [trace for trace in traces if trace.correct]
+    right = [trace for trace in finished if all(label is None or class_of(label) != WRONG for label in trace.labels)]
     ledger.drop("wrong_or_unfinished_traces_dropped", len(traces) - len(right))
     return right
 
 
-def _not_continued(traces: list[Trace]) -> list[bool]:
-    """Each prefix is numbered from the one before it, so that a long trace costs no more than its steps."""
+def _not_continued(traces: list[Trace]) -> list[Trace]:
+    """Return the traces that are not the start of a longer one.
+
+    Each prefix gets a number from that of the one before it, so a long trace costs no more than its steps.
+    """
     numbers: dict[tuple[int, str], int] = {}
     ends = []
     for trace in traces:
@@ -156,4 +150,4 @@ def _not_continued(traces: list[Trace]) -> list[bool]:
             number = numbers.setdefault((number, text), len(numbers))
         ends.append(number)
     continued = {before for before, _ in numbers}
-    return [end not in continued for end in ends]
+    return [trace for trace, end in zip(traces, ends, strict=True) if end not in continued]

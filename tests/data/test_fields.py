@@ -1,11 +1,10 @@
 """Field names, chat prompts and solutions in one string, for traces and for the rows of `sft` and `label`."""
 
-from collections import Counter
-
 import pytest
 
 from prmtrain import InputError, Trace, read_traces
 from prmtrain.config.recipe import Source
+from prmtrain.data.ledger import Ledger
 from prmtrain.data.problems import problem_texts
 from prmtrain.data.sources import list_source
 from prmtrain.labelling.rollouts.read import rollout_items
@@ -124,11 +123,11 @@ def test_a_step_that_mentions_step_1_is_no_heading(read):
     ],
 )
 def test_the_problems_of_any_evaluation_set_are_found(listing, row):
-    assert [*problem_texts(listing(row), Counter(), "error")] == ["Q?"]
+    assert [*problem_texts(listing(row), Ledger())] == ["Q?"]
 
 
 def test_openrlhfs_rows_are_no_bare_problems(listing):
-    (item,) = rollout_items(listing(SAMPLES["openrlhf"][0] | {"gold_answer": "1"}), Counter(), "error")
+    (item,) = rollout_items(listing(SAMPLES["openrlhf"][0] | {"gold_answer": "1"}), Ledger())
     assert [(trace.problem, list(trace.steps)) for trace in item.data] == [("Q?", AB)]
 
 
@@ -223,20 +222,20 @@ def test_eval_takes_the_same_flags(evaluate):
     ],
 )
 def test_sft_finds_the_problem_and_its_solution(listing, row, keys):
-    (trace,) = read_solutions(listing(row, **keys), Counter(), "error")
+    (trace,) = read_solutions(listing(row, **keys), Ledger())
     assert (trace.problem, trace.steps) == ("Q", ("S",))
 
 
 def test_sft_does_not_overlook_the_step_labels_of_a_solution_in_one_string(listing):
     row = {"problem": "Q", "solution": "a\nb"}
-    assert len(read_solutions(listing(row | {"labels": ["algebra"]}), Counter(), "error")) == 1
+    assert len(read_solutions(listing(row | {"labels": ["algebra"]}), Ledger())) == 1
     with pytest.raises(InputError, match="step_separator"):
-        read_solutions(listing(row | {"labels": ["+", "-"]}), Counter(), "error")
+        read_solutions(listing(row | {"labels": ["+", "-"]}), Ledger())
 
 
 def test_sft_knows_a_wrong_solution_by_any_label(listing):
     rows = [{"problem": "Q", "solution": str(said), "Correct": said} for said in (True, "False", "-", "incorrect", 0)]
-    assert [trace.steps for trace in read_solutions(listing(*rows), Counter(), "error")] == [("True",)]
+    assert [trace.steps for trace in read_solutions(listing(*rows), Ledger())] == [("True",)]
 
 
 @pytest.mark.parametrize(
@@ -248,11 +247,11 @@ def test_sft_knows_a_wrong_solution_by_any_label(listing):
     ],
 )
 def test_rollouts_find_a_bare_problem(listing, row, keys):
-    (item,) = rollout_items(listing(row, **keys), Counter(), "error")
+    (item,) = rollout_items(listing(row, **keys), Ledger())
     assert (item.data.text, item.data.gold_answer, item.data.extra) == ("Q", "7", {})
 
 
 def test_a_labeller_gets_its_rows_under_our_names(listing):
     rows = listing({"Prompt": USER, "Steps": "a|b|c", "Labels": [1, 0, -1], "DOMAIN": "d"}, step_separator="|")
-    (fields,) = parse_rows(rows, lambda row: row.fields, ("steps", "domain"), Counter(), "error")
+    (fields,) = parse_rows(rows, lambda row: row.fields, ("steps", "domain"), Ledger())
     assert fields == {"problem": "Q", "steps": list("abc"), "labels": [True, "neutral", False], "domain": "d"}

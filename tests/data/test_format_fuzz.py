@@ -3,15 +3,15 @@
 import copy
 import json
 import random
-from collections import Counter
 from contextlib import suppress
 
 import pytest
 
 from prmtrain import InputError
-from prmtrain.config.recipe import PRM800KOptions, Source
-from prmtrain.data.detect import KNOWN_NAMES
+from prmtrain.config.recipe import Source
+from prmtrain.data.detect import known_fields
 from prmtrain.data.fields import LABELS, PROBLEMS, SOLUTIONS, STEPS
+from prmtrain.data.ledger import Ledger
 from prmtrain.data.read import read_source
 from prmtrain.data.rows import Row
 from prmtrain.data.sources import Listing, Table
@@ -23,7 +23,7 @@ ROUNDS = 250
 _NUMBERS = [0, 1, -1, 2, -100, 0.5, 1.0, 10**400, float("nan"), float("inf")]
 _TEXTS = ["", " ", "+", "0", "ки", "a ки b", "Step 1:", "?", "\n\n", "a|b", "\ud800", "user", "# Answer"]
 VALUES = [None, True, False, *_NUMBERS, *_TEXTS, [], {}, [[]], [{}], [None], ["a"], [0, -1], chat("Q"), chat("Q", "+")]
-KEYS = sorted({*KNOWN_NAMES, *LABELS, *PROBLEMS, *SOLUTIONS, *STEPS, ""})
+KEYS = sorted({*known_fields(), *LABELS, *PROBLEMS, *SOLUTIONS, *STEPS, ""})
 OPTIONS = {
     "step_separator": ["|", "\n"],
     "zero_means": ["wrong", "neutral"],
@@ -62,12 +62,12 @@ def test_a_damaged_row_gives_traces_or_an_input_error(name):
         options = {key: rng.choice(choices) for key, choices in OPTIONS.items() if rng.random() < 0.15}
         if rng.random() < 0.2:
             options["format"] = name
-        listing = Listing(Source(path="rows", **options), [Table("rows", rows.__iter__)], Counter())
+        listing = Listing(Source(path="rows", **options), [Table("rows", rows.__iter__)])
         with suppress(InputError):
-            for trace in read_source(listing, Counter(), on_invalid="error", options=PRM800KOptions()):
+            for trace in read_source(listing, Ledger()):
                 json.dumps(trace.to_dict())
             read += 1
         for reader in (read_solutions, rollout_items):
             with suppress(InputError):
-                list(reader(listing, Counter(), "error"))
+                list(reader(listing, Ledger()))
     assert 0 < read < ROUNDS

@@ -1,13 +1,11 @@
 import json
 import re
 from collections import Counter
-from typing import get_args
 
 import pytest
 
 from prmtrain import InputError, Trace, read_traces
-from prmtrain.config.recipe import FormatName
-from prmtrain.data.formats import READERS
+from prmtrain.config.registry import FORMATS
 from tests.support.format_samples import FOVER_OPENING, SAMPLES, chat, node, prefixes
 from tests.support.rows import shepherd
 from tests.support.tiny import parse_jsonl, write_jsonl
@@ -21,7 +19,7 @@ def read(tmp_path):
 
 
 def test_every_format_has_a_name_a_reader_and_a_sample():
-    assert set(get_args(FormatName)) == set(READERS) == set(SAMPLES)
+    assert set(FORMATS.names()) == set(SAMPLES)
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -176,7 +174,7 @@ def test_a_stray_math_shepherd_label_is_counted(cli, tmp_path):
         ({"input": "P Step 1: a ки", "label": "P Step 1: a ?"}, "expected \\+ or -"),
         ({"input": "P Step 1: a ки", "label": "Q Step 1: a +"}, "differ in more than"),
         ({"input": "P a ки", "label": "P a +"}, "where the question ends"),
-        (SAMPLES["openr"][0] | {"label": ["+"]}, "2 step markers 'ки' but there are 1 labels"),
+        (SAMPLES["openr"][0] | {"label": ["+"]}, "2 step markers 'ки' but 1 label;"),
         ({"input": "Q? a <m> b <m>", "value": [1, 0]}, "0 step markers.*--step-separator"),
         ({"conversations": chat("Q? a", "It is 4.")}, "the reply to step 0 is 'It is 4.', not a label"),
         ({"conversations": chat("Q? a", "b", roles=["user"] * 2)}, "must take turns"),

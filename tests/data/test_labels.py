@@ -2,13 +2,13 @@
 
 import io
 import json
-from collections import Counter
 
 import pytest
-from prmtrain.training.corpus import read_corpora
 
 from prmtrain import InputError, read_traces
-from prmtrain.config.recipe import DataSection, Source
+from prmtrain.config.recipe import Source
+from prmtrain.data.ledger import Ledger
+from prmtrain.data.read import read_source
 from prmtrain.data.sources import list_source
 from prmtrain.training.sft_data import read_solutions
 from tests.support.format_samples import SAMPLES
@@ -114,7 +114,7 @@ def test_all_the_files_of_a_source_share_the_decision(cli, tmp_path):
     run = cli("convert", tmp_path / "*.jsonl")
     assert [row["labels"] for row in parse_jsonl(run.out)] == [[True, N], [True, False]]
     assert "a.jsonl too, with 0 but no -1" in run.err
-    solutions = read_solutions(list_source(Source(path=str(tmp_path / "*.jsonl"))), Counter(), "error")
+    solutions = read_solutions(list_source(Source(path=str(tmp_path / "*.jsonl"))), Ledger())
     assert [trace.labels for trace in solutions] == [(True, N)]
 
 
@@ -135,10 +135,11 @@ def test_sources_that_decide_differently_are_pointed_out(tmp_path, caplog, evalu
     signed, binary = ([row | {"step_scores": [0.5] * 3} for row in rows(each)] for each in ([1, 0, -1], [1, 0, 1]))
     train, held = (str(write_jsonl(tmp_path / name, each)) for name, each in (("a.jsonl", signed), ("b.jsonl", binary)))
     warning = "0 was read as neutral in one source"
-    read_corpora(DataSection(train=train, eval={"path": held, "zero_means": "neutral"}, neutral="class"))
-    assert warning not in caplog.text
-    read_corpora(DataSection(train=train, eval=held, neutral="class"))
-    assert warning in caplog.text
+    for stated in ("neutral", None):
+        ledger = Ledger()
+        list(read_source(list_source(Source(path=train)), ledger))
+        list(read_source(list_source(Source(path=held, zero_means=stated)), ledger.part()))
+        assert (warning in caplog.text) == (stated is None)
     assert warning in evaluate(signed, binary).err
 
 

@@ -1,1 +1,1 @@
-"""The formats of rows. A format is a subclass of `base.Format`, and is found in any file of this folder."""
+"""The formats of rows. Each is a subclass of `base.Format`, in any file of this folder, and registers itself."""

@@ -1,14 +1,16 @@
-"""What the readers share. A reader raises InputError with the cause; its caller adds the file and line."""
+"""The base class of formats, and the functions that take typed fields from a row.
+
+A format refuses a row by raising `InputError` with the cause alone. Its caller adds the file and line.
+"""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from prmtrain.config.recipe import PRM800KOptions, Source
+from prmtrain.config.recipe import Source
 from prmtrain.config.registry import FORMATS
 from prmtrain.data.fields import COMMON, fold
-from prmtrain.data.labels import Scale, word_label
+from prmtrain.data.labels import LabelScale, word_label
 from prmtrain.data.ledger import Ledger
 from prmtrain.data.messages import text_of
 from prmtrain.data.rows import Row
@@ -21,69 +23,105 @@ _MISSING = object()
 STEP_LISTS = ("steps", "solution_steps", "completions")
 
 
-class Format(ABC):
-    """Turns the rows of one file into traces, in order.
+class Format:
+    """Turns rows of one kind into traces. A subclass sets `name` and `fields`, and implements `read`.
 
-    A subclass sets `name` and `fields`, and implements `read`. Defining it registers it: rows that have its fields are
-    then detected as this format, and a source's `format` can name it.
+    Defining the subclass registers it. Rows that have its fields are then detected as this format, and a source's
+    `format` can name it:
+
+        class Graded(Format):
+            name = "graded"
+            fields = ("task", "lines", "grades")
+
+            def read(self, row):
+                labels = [grade == "ok" for grade in row.fields["grades"]]
+                return [self.trace(row, row.fields["task"], row.fields["lines"], labels)]
+
+    Each file gets a new instance, made without arguments, which reads that file's rows in order. A subclass with
+    neither `name` nor `fields` is not registered, and can hold what several formats share.
+
+    Attributes:
+        name: What a source's `format` calls it.
+        fields: The fields that every row has, in any order. They identify the format, in any letter case.
+        optional: The other fields that it reads. Fields that it does not read go to a trace's `extra`.
+        passed_on: Those among `optional` that go to `extra` all the same.
+        types: The type that some of `fields` must have for the format to be detected, such as `{"label": str}`.
+        unless: A row that has one of these fields is not detected as this format.
+        precedence: Of two formats that fit a row equally well, the lower wins.
+        roles: Which of `fields` are the "problem", the "steps" and the "labels". Those may come under common synonyms.
+        label_field: The one of `fields` that `labels` reads.
+        optional_labels: The one of `fields` that unlabelled rows lack.
+        source: The source that is being read. It is set before the first row, as are the next two.
+        ledger: Where to count whatever the format leaves out or changes, with `ledger.drop("name_of_count")`.
+        scale: What numbers mean as labels in this source.
     """
 
     name: ClassVar[str]
-    precedence: ClassVar[int] = 100  # of two formats that fit a row equally well, the lower wins
-    fields: ClassVar[tuple[str, ...]]  # those that identify the format
-    optional_labels: ClassVar[str | None] = None  # the one among them that unlabelled rows lack
-    roles: ClassVar[Mapping[str, str]] = {}  # those that synonyms may stand for, as "problem", "steps" or "labels"
-    scaled: ClassVar[str | None] = None  # the one that lists labels on the source's scale
-    optional: ClassVar[tuple[str, ...]] = ()  # the other fields that it reads
-    passed_on: ClassVar[tuple[str, ...]] = ()  # those among them that stay in a trace's `extra`
-    unless: ClassVar[tuple[str, ...]] = ()  # a row that has one of these is in another format
+    fields: ClassVar[tuple[str, ...]]
+    optional: ClassVar[tuple[str, ...]] = ()
+    passed_on: ClassVar[tuple[str, ...]] = ()
+    types: ClassVar[Mapping[str, type]] = {}
+    unless: ClassVar[tuple[str, ...]] = ()
+    precedence: ClassVar[int] = 100
+    roles: ClassVar[Mapping[str, str]] = {}
+    label_field: ClassVar[str | None] = None
+    optional_labels: ClassVar[str | None] = None
+    source: Source
+    ledger: Ledger
+    scale: LabelScale
+    _not_extra: ClassVar[set[str]]
 
     def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
+        if "name" in vars(cls) or "fields" in vars(cls):
+            _check_definition(cls)
+            cls._not_extra = {*cls.fields, *cls.optional, *COMMON}.difference(cls.passed_on)
             FORMATS.add(cls)
 
-    def __init__(self, options: PRM800KOptions, ledger: Ledger, scale: Scale, source: Source) -> None:
-        self.options = options
-        self.ledger = ledger
-        self.scale = scale
-        self.source = source
-        self._known = {*self.fields, *self.optional, *COMMON}.difference(self.passed_on)
+    def read(self, row: Row) -> list[Trace]:
+        """Return the traces of one row, as a rule `[self.trace(...)]`. The row's values are in the dict `row.fields`.
 
-    @staticmethod
-    def fits(own: Mapping[str, type], row: Mapping[str, type]) -> bool:
-        """Whether the types of the format's own fields, and of all the row's, tell for this format."""
-        return True
-
-    @abstractmethod
-    def read(self, row: Row) -> list[Trace]: ...
+        Raise `InputError` for a bad row. It then stops the job, or is skipped and counted, as `on_invalid` says.
+        """
+        raise NotImplementedError
 
     def finish(self) -> list[Trace]:
-        """The traces still held back when the file ends."""
+        """Return the traces that are still held back when the file ends, for a format that joins rows."""
         return []
 
-    def doubt(self) -> str | None:
-        """Why the file, once read, may be in another format than its field names say."""
+    @classmethod
+    def fits(cls, own: Mapping[str, type], row: Mapping[str, type]) -> bool:
+        """Return whether a row may be in this format, given the types of the format's `own` fields and of all."""
+        return cls.types.items() <= own.items()
+
+    def ambiguity(self) -> str | None:
+        """Return why the values that were read suggest another format than the one detected, or None."""
         return None
 
-    def problem(self, row: Row) -> str:
-        problem = row.fields[self.fields[0]]
-        return problem if type(problem) is str else text_of(problem, self.fields[0], "user", self.ledger)
+    def problem(self, row: Row, key: str) -> str:
+        """Return the field `key` as text. It may be a string, or a chat with one message of the user's."""
+        return text_of(row.fields[key], key, "user", self.ledger)
 
-    def steps(self, row: Row) -> list[Any]:
-        """From a list of strings or of the assistant's messages, or from one string."""
-        key = self.fields[1]
+    def steps(self, row: Row, key: str) -> list[Any]:
+        """Return the field `key` as steps. It may list strings or the assistant's messages, or be a string to split."""
         if isinstance(steps := row.fields[key], str):
             return split_solution(steps, self.source.step_separator, self.ledger)
-        if type(steps) is not list:
-            raise InputError(f"{key!r} must be a list, not {'null' if steps is None else brief(steps)}")
-        if steps and type(steps[0]) in (dict, list):
+        if get(row.fields, key, list) and type(steps[0]) in (dict, list):
             return [text_of(step, f"{key}[{place}]", "assistant", self.ledger) for place, step in enumerate(steps)]
-        return steps
+        return list(steps)
 
-    def trace(self, row: Row, problem: str, steps: Sequence[str], labels: Sequence[Label]) -> Trace:
-        """A trace with the row's id, answers and outcome, and its unused fields as `extra`."""
+    def labels(self, row: Row) -> Sequence[Label]:
+        """Return the list in `label_field` as labels. It may hold booleans, words such as "correct", or numbers."""
+        if self.label_field is None:
+            raise TypeError(f"{type(self).__name__} calls `labels`, so it must set `label_field` to one of its fields.")
+        given = get(row.fields, self.label_field, list, optional=self.label_field == self.optional_labels)
+        return () if given is None else self.scale.read(given)
+
+    def trace(self, row: Row, problem: str, steps: Sequence[str], labels: Sequence[Label] = ()) -> Trace:
+        """Return a trace that also has the row's `id`, `answer`, `gold_answer` and `correct`, and its unread fields.
+
+        `labels` has an entry for each step: True, False, "neutral", a probability, or None for an unlabelled step.
+        """
         fields = row.fields
-        correct, known = fields.get("correct"), self._known
         return Trace(
             problem,
             steps,
@@ -91,24 +129,42 @@ class Format(ABC):
             id=row.default_id if fields.get("id") is None else fields["id"],
             answer=answer_text(fields, "answer"),
             gold_answer=answer_text(fields, "gold_answer"),
-            correct=None if correct is None else outcome(correct),
-            extra={} if fields.keys() <= known else {key: value for key, value in fields.items() if key not in known},
+            correct=outcome(fields["correct"]) if "correct" in fields else None,
+            extra={key: value for key, value in fields.items() if key not in self._not_extra},
             origin=row.origin,
         )
 
 
+def _check_definition(kind: type[Format]) -> None:
+    """Raise `TypeError` for a subclass that would never be detected, or would fail only at its first row."""
+    name, fields = vars(kind).get("name"), getattr(kind, "fields", None)
+    if not (name and isinstance(name, str)):
+        raise TypeError(f'{kind.__name__} needs a name of its own, such as `name = "mine"`.')
+    if not (fields and isinstance(fields, tuple | list) and all(isinstance(field, str) for field in fields)):
+        raise TypeError(f'{kind.__name__} needs a tuple of field names, such as `fields = ("task",)`, not {fields!r}.')
+    if kind.read is Format.read:
+        raise TypeError(f"{kind.__name__} needs a method `read(self, row)` that returns a list of traces.")
+    if unknown := {*kind.types, *kind.roles, kind.label_field, kind.optional_labels} - {*fields, None}:
+        raise TypeError(f"{kind.__name__} describes the field {unknown.pop()!r}, which is not among its `fields`.")
+
+
 def is_outcome(given: Any) -> bool:
+    """Return whether a value can stand for a solution's outcome: a boolean, 0 or 1, a word for one, or null."""
     return given in (None, 0, 1) or isinstance(word_label(given), bool)
 
 
 def outcome(given: Any) -> bool | None:
+    """Return the value of a `correct` field as a boolean, or None if it is null."""
     if not is_outcome(given):
         raise InputError(f"'correct' must be true or false, not {brief(given)}")
     return None if given is None else given == 1 or word_label(given) is True
 
 
 def get(fields: Any, key: str, kind: type, *, optional: bool = False, within: str = "") -> Any:
-    """A field of the given type. An optional one may be absent or null."""
+    """Return a field, which must have the type `kind`. An optional one may be absent or null, and is then None.
+
+    For an object inside a row, `within` is its path in messages, and its fields are found in any letter case.
+    """
     if not isinstance(fields, dict):
         raise InputError(f"{within or 'the row'} must be an object, not {brief(fields)}")
     if (value := fields.get(key, _MISSING)) is _MISSING and within:
@@ -126,17 +182,19 @@ def get(fields: Any, key: str, kind: type, *, optional: bool = False, within: st
 
 
 def get_integer(fields: Any, key: str, *, optional: bool = False, within: str = "") -> Any:
+    """Return an integer field, as `get` does."""
     return get(fields, key, int, optional=optional, within=within)
 
 
 def member(fields: Mapping[str, Any], key: str, default: Any = None) -> Any:
-    """A field of an inner object, in any letter case. A row's own fields have been renamed by now."""
+    """Return a field of an object inside a row, in any letter case. Only the row's own fields have been renamed."""
     if key in fields:
         return fields[key]
     return next((value for name, value in fields.items() if fold(name) == key), default)
 
 
 def answer_text(fields: Mapping[str, Any], key: str) -> str | None:
+    """Return a field that holds an answer as text, though it may be a number. Return None if there is none."""
     if (value := fields.get(key)) is None or type(value) is str:
         return value
     if isinstance(value, float) and math.isnan(value):  # an empty cell, as pandas has it

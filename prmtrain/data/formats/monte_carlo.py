@@ -5,8 +5,6 @@ every value is supervised exactly once.
 """
 
 import re
-from abc import abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -26,17 +24,19 @@ class _Node:
 
 
 class _TreeFormat(Format):
-    fields = ("question", "reasoning_steps")
+    """A format whose row holds a tree of steps. A subclass builds the tree, and `read` walks it depth first."""
+
     roles: ClassVar = {"question": "problem"}
     optional = ("final_answer",)
     unless = STEP_LISTS
 
-    @abstractmethod
-    def first_steps(self, row: Row, problem: str) -> list[_Node]: ...
+    def first_steps(self, row: Row, problem: str) -> list[_Node]:
+        """Return the nodes that follow the problem, each with its descendants."""
+        raise NotImplementedError
 
     def read(self, row: Row) -> list[Trace]:
-        problem = self.problem(row)
-        shared = self.trace(row, problem, [""], ())
+        problem = self.problem(row, "question")
+        shared = self.trace(row, problem, [""])
         gold = answer_text(row.fields, "final_answer") or shared.gold_answer
         traces: list[Trace] = []
         steps: list[str] = []
@@ -55,14 +55,12 @@ class _TreeFormat(Format):
 
 
 class PrefixFormat(_TreeFormat):
-    """Each prefix starts with the question. Its last step is what it adds to the longest other prefix in it."""
+    """A list of prefixes, which all start with the question. A prefix's step is what it adds to its parent."""
 
     name = "math_aps"
     precedence = 18
-
-    @staticmethod
-    def fits(own: Mapping[str, type], row: Mapping[str, type]) -> bool:
-        return own["reasoning_steps"] is list
+    fields = ("question", "reasoning_steps")
+    types: ClassVar = {"reasoning_steps": list}
 
     def first_steps(self, row: Row, problem: str) -> list[_Node]:
         texts, nodes, root = [], [], _Node("", None)
@@ -88,19 +86,17 @@ class PrefixFormat(_TreeFormat):
 
 
 class NestedFormat(_TreeFormat):
-    """Each node holds its own step, and the root the question."""
+    """Nested objects with `children`. Each holds its own step, and the root may hold the question."""
 
     name = "math_aps_tree"
     precedence = 19
-
-    @staticmethod
-    def fits(own: Mapping[str, type], row: Mapping[str, type]) -> bool:
-        return own["reasoning_steps"] is dict
+    fields = ("question", "reasoning_steps")
+    types: ClassVar = {"reasoning_steps": dict}
 
     def first_steps(self, row: Row, problem: str) -> list[_Node]:
         top: list[_Node] = []
         waiting = [(top, get(row.fields, "reasoning_steps", dict), "reasoning_steps")]
-        for siblings, item, within in waiting:  # which grows meanwhile
+        for siblings, item, within in waiting:  # the list grows as it is walked, so nothing recurses
             siblings.append(node := _Node(get(item, "text", str, within=within).strip(), _value(item, within)))
             children = get(item, "children", list, optional=True, within=within) or []
             waiting += [(node.children, child, f"{within}.children[{place}]") for place, child in enumerate(children)]
@@ -118,7 +114,7 @@ def _value(item: dict[str, Any], within: str) -> float | None:
 
 
 def _parents(texts: list[str]) -> list[int | None]:
-    """For each text, the longest other one that it continues with a new line. Of equal texts, the first counts."""
+    """Return for each text the index of the longest other that it continues on a new line: of equal ones, the first."""
     parents: list[int | None] = [None] * len(texts)
     above: list[int] = []  # in sorted order, a text follows all those that it starts with
     for at in sorted(range(len(texts)), key=texts.__getitem__):

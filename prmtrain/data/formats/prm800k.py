@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from prmtrain.config.recipe import PRM800KOptions
 from prmtrain.data.formats.base import Format, answer_text, get, get_integer, member
 from prmtrain.data.rows import Row
-from prmtrain.errors import InputError
+from prmtrain.errors import InputError, counted
 from prmtrain.types import Label, Trace
 
 _RATINGS: dict[int | None, Label] = {1: True, 0: "neutral", -1: False, None: None}
@@ -26,13 +27,16 @@ class _Candidate:
 
 
 class RawFormat(Format):
+    """OpenAI's release: a row has every rated candidate for each step of one solution."""
+
     name = "prm800k"
     precedence = 4
     fields = ("question", "label")
     optional = ("is_quality_control_question", "is_initial_screening_question")
+    options = PRM800KOptions()  # the parser replaces them with the recipe's
 
-    @staticmethod
-    def fits(own: Mapping[str, type], row: Mapping[str, type]) -> bool:
+    @classmethod
+    def fits(cls, own: Mapping[str, type], row: Mapping[str, type]) -> bool:
         return dict in own.values()
 
     def read(self, row: Row) -> list[Trace]:
@@ -53,9 +57,8 @@ class RawFormat(Format):
                 raise InputError(f"label.steps[{index}] has no chosen completion, yet later steps follow it")
         # The release does not say what this field of a human-written step means.
         written = [human for step in steps if isinstance(human := member(step, "human_completion"), dict)]
-        self.ledger.count(
-            "corrected_ratings_not_used", sum(member(human, "corrected_rating") is not None for human in written)
-        )
+        corrected = sum(member(human, "corrected_rating") is not None for human in written)
+        self.ledger.count("corrected_ratings_not_used", corrected)
 
         path: list[_Candidate] = []
         history: list[_Candidate] = []  # the path without its labels
@@ -72,6 +75,7 @@ class RawFormat(Format):
         return self.scale.rated([_trace(row, path, ""), *alternatives] if path else alternatives)
 
     def _drops(self, fields: dict[str, Any], verdict: dict[str, Any]) -> bool:
+        """Return whether the options leave this row out, and count the row under each kind that they name."""
         reason = get(verdict, "finish_reason", str, optional=True, within="label")
         applies = {
             "quality_control": get(fields, "is_quality_control_question", bool, optional=True),
@@ -80,8 +84,7 @@ class RawFormat(Format):
             "give_up": reason == "give_up",
         }
         kinds = [kind for kind in applies if applies[kind]]
-        dropping = [kind for kind in kinds if getattr(self.options, kind) == "drop"]
-        if dropping:
+        if dropping := [kind for kind in kinds if getattr(self.options, kind) == "drop"]:
             self.ledger.drop(f"{dropping[0]}_rows_dropped")
             return True
         for kind in kinds:
@@ -89,6 +92,7 @@ class RawFormat(Format):
         return False
 
     def _apply_flag(self, candidate: _Candidate) -> _Candidate:
+        """Return the candidate, without its label if it was flagged and the options do not keep those."""
         if not candidate.flagged:
             return candidate
         keep = self.options.flagged == "keep"
@@ -96,11 +100,10 @@ class RawFormat(Format):
         return candidate if keep else replace(candidate, label=None)
 
     def _unrated_tail(self, path: list[_Candidate], generated: list[str]) -> list[_Candidate]:
-        """Phase 2 stops rating at the first error, though the generated solution goes on."""
+        """Return the generated steps after the last rated one, if the options keep them. Phase 2 stops at an error."""
         tail = generated[len(path) :]
         continues_path = [step.text for step in path] == generated[: len(path)]
-        keep = self.options.unrated_tail == "keep" and continues_path
-        if not keep:
+        if self.options.unrated_tail != "keep" or not continues_path:
             self.ledger.drop("unrated_tail_steps_dropped", len(tail))
             return []
         self.ledger.count("unrated_tail_steps_kept", len(tail))
@@ -108,13 +111,15 @@ class RawFormat(Format):
 
 
 def _level(step: Any, index: int, generated: list[str]) -> tuple[list[_Candidate], int | None]:
-    """The candidates for one step, and which of them the solution continues from."""
+    """Return the candidates for one step, and the index of the one that the solution continues from, if any."""
     within = f"label.steps[{index}]"
     completions = get(step, "completions", list, optional=True, within=within) or []
     candidates = [_candidate(item, f"{within}.completions[{place}]") for place, item in enumerate(completions)]
     followed = get_integer(step, "chosen_completion", optional=True, within=within)
     if followed is not None and not 0 <= followed < len(candidates):
-        raise InputError(f"{within}.chosen_completion is {followed}, but there are {len(candidates)} completions")
+        raise InputError(
+            f"{within}.chosen_completion is {followed}, but it has {counted(len(candidates), 'completion')}"
+        )
     if (human := member(step, "human_completion")) is not None:
         written = _candidate({"text": human} if isinstance(human, str) else human, f"{within}.human_completion")
         candidates.append(replace(written, label=True) if written.label is None else written)
@@ -151,7 +156,10 @@ def _trace(row: Row, path: list[_Candidate], id_suffix: str) -> Trace:
 
 
 def _with_outcome(trace: Trace, answer: str | None) -> Trace:
-    """An answer is right if it is the gold answer letter for letter. Otherwise the last rating decides."""
+    """Return the trace with its final answer and outcome.
+
+    The answer is correct if it is the gold answer letter for letter. Otherwise the last rating decides.
+    """
     if answer is None:
         return trace
     last = next((label for label in reversed(trace.labels) if label is not None), None)
@@ -160,14 +168,17 @@ def _with_outcome(trace: Trace, answer: str | None) -> Trace:
 
 
 class CandidateFormat(Format):
-    """Preferred rows that continue one another are joined. In any other order, each label still counts once."""
+    """One row for each candidate step, with the steps before it.
+
+    Preferred rows that continue one another are joined into one trace. In any other order each label still counts once.
+    """
 
     name = "prm800k_candidates"
     precedence = 5
     fields = ("instruction", "responses", "next_response", "rating")
     roles: ClassVar = {"instruction": "problem"}
     optional = ("is_human_response", "is_solution", "is_preferred_response")
-    _path: Trace | None = None
+    _path: Trace | None = None  # the preferred rows joined so far
 
     def read(self, row: Row) -> list[Trace]:
         fields = row.fields
@@ -176,7 +187,7 @@ class CandidateFormat(Format):
         label = _rating(fields)
         if label is None and get(fields, "is_human_response", bool, optional=True):
             label = True
-        trace = self.trace(row, self.problem(row), steps, [None] * len(history) + [label])
+        trace = self.trace(row, self.problem(row, "instruction"), steps, [None] * len(history) + [label])
         (trace,) = self.scale.rated([_with_outcome(trace, trace.answer)])
         if not get(fields, "is_preferred_response", bool, optional=True):
             return [trace]
@@ -192,7 +203,7 @@ class CandidateFormat(Format):
 
 
 class FlatFormat(Format):
-    """Rating stops at the first error, which `first_error` counts from 1. The steps after it are unlabelled."""
+    """One row for each solution. Rating stops at `first_error`, counted from 1, and later steps are unlabelled."""
 
     name = "prm800k_flat"
     precedence = 13
@@ -202,11 +213,11 @@ class FlatFormat(Format):
     unless = ("labels", "label")
 
     def read(self, row: Row) -> list[Trace]:
-        steps, ratings = self.steps(row), get(row.fields, "ratings", list)
+        steps, ratings = self.steps(row, "steps"), get(row.fields, "ratings", list)
         labels = [_rating({"rating": rating}, f"ratings[{place}]") for place, rating in enumerate(ratings)]
         if labels and labels[-1] is False:
             labels += [None] * (len(steps) - len(labels))
-        trace = self.trace(row, self.problem(row), steps, labels)
+        trace = self.trace(row, self.problem(row, "problem"), steps, labels)
         error = labels.index(False) + 1 if False in labels else None
         if (stated := get_integer(row.fields, "first_error", optional=True)) != error:
             raise InputError(f"'first_error' is {stated}, but the ratings give {error}, counting from 1")

@@ -1,22 +1,23 @@
 """Sampled solutions for best-of-N. They have outcomes or gold answers, often scores, and no step labels."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from prmtrain.data.fields import fold
 from prmtrain.data.formats.base import STEP_LISTS, Format, answer_text, get
 from prmtrain.data.rows import Row
-from prmtrain.errors import InputError, brief
+from prmtrain.errors import InputError, brief, counted
 from prmtrain.types import Trace
 
 
 def require_steps(traces: Iterable[Trace], name: str) -> None:
+    """Raise `InputError` if any trace is one of PRM800K's samples that have scores but no steps."""
     if stepless := sum(trace.steps == ("",) and "is_correct" in trace.extra for trace in traces):
-        raise InputError(f"{name} has {stepless:,} samples without steps, which no model can score.")
+        raise InputError(f"{name} has {counted(stepless, 'sample')} without steps, which no model can score.")
 
 
 class PRM800KScoredFormat(Format):
-    """PRM800K's scored samples cut down to their scores. With their steps, they are traces."""
+    """PRM800K's scored samples without their steps. Those that have steps are read in the trace format."""
 
     name = "prm800k_scored"
     precedence = 12
@@ -29,27 +30,25 @@ class PRM800KScoredFormat(Format):
         fields = row.fields
         extra = {key: value for key, value in fields.items() if key not in ("problem", "steps", "answer", "id")}
         name, answer = fields.get("id") or row.default_id, answer_text(fields, "answer")
-        return [
-            Trace(get(fields, "problem", str), steps or [""], id=name, answer=answer, extra=extra, origin=row.origin)
-        ]
+        problem = get(fields, "problem", str)
+        return [Trace(problem, steps or [""], id=name, answer=answer, extra=extra, origin=row.origin)]
 
 
 class _ManyFormat(Format):
-    """Each row holds a problem and all its samples."""
+    """A format whose row holds a problem, in the first of its `fields`, and all the samples for it."""
+
+    not_shared: tuple[str, ...] = ("solution", "gt_cot", "query", "system", "answer")  # with the samples, in `extra`
 
     def sample(self, row: Row, name: object, steps: list[str], extra: dict[str, Any], **known: Any) -> Trace:
-        shared = {k: v for k, v in row.fields.items() if isinstance(v, str | int | float) and self.passes_on(k)}
-        problem = self.problem(row)
+        """Return one sample's trace. It has the row's single values beside its own `extra`, and the `known` fields."""
+        keys = (key for key in row.fields if key not in self.fields + self.not_shared and not key.startswith("pred"))
+        shared = {key: row.fields[key] for key in keys if isinstance(row.fields[key], str | int | float)}
+        problem = self.problem(row, self.fields[0])
         return Trace(problem, steps, id=f"{row.default_id}/{name}", extra=shared | extra, origin=row.origin, **known)
-
-    def passes_on(self, key: str) -> bool:
-        return key not in (*self.fields, "solution", "gt_cot", "query", "system", "answer") and not key.startswith(
-            "pred"
-        )
 
 
 class SearchAndLearnFormat(_ManyFormat):
-    """Steps end at blank lines, as they did for the scores, so a chat header counts as a step."""
+    """Search and Learn's output. Steps end at blank lines, as they did for its scores, so a chat header is a step."""
 
     name = "search_and_learn"
     precedence = 9
@@ -73,32 +72,20 @@ class QwenSamplesFormat(_ManyFormat):
     precedence = 10
     fields = ("question", "response", "pred", "score")
     optional = ("pred_score", "gt")
+    not_shared = (*_ManyFormat.not_shared, "gt")
 
     def read(self, row: Row) -> list[Trace]:
         rated = ["pred_score"] if "pred_score" in row.fields else []
+        samples = zip(*_columns(row.fields, "response", "pred", "score", *rated), strict=True)
         traces, gold = [], answer_text(row.fields, "gt")
-        for place, (text, answer, correct, *reward) in enumerate(
-            zip(*_columns(row.fields, "response", "pred", "score", *rated), strict=True)
-        ):
+        for place, (text, pred, correct, *rewards) in enumerate(samples):
             if not isinstance(correct, bool):
                 raise InputError(f"'score' must hold true or false for each sample, not {brief(correct)}")
-            extra = dict(
-                zip(
-                    rated,
-                    (each[0] if isinstance(each, list) and len(each) == 1 else each for each in reward),
-                    strict=True,
-                )
-            )
-            known = {
-                "answer": str(answer) if answer not in (None, "") else None,
-                "gold_answer": gold,
-                "correct": correct,
-            }
-            traces.append(self.sample(row, place, _text(text, f"response {place}").split("\n\n"), extra, **known))
+            extra = {"pred_score": _unwrapped(rewards[0])} if rated else {}
+            steps = _text(text, f"response {place}").split("\n\n")
+            answer = None if pred in (None, "") else str(pred)
+            traces.append(self.sample(row, place, steps, extra, answer=answer, gold_answer=gold, correct=correct))
         return traces
-
-    def passes_on(self, key: str) -> bool:
-        return key != "gt" and super().passes_on(key)
 
 
 class GSM8KSolutionsFormat(_ManyFormat):
@@ -108,8 +95,8 @@ class GSM8KSolutionsFormat(_ManyFormat):
     precedence = 11
     fields = ("question", "ground_truth")
 
-    @staticmethod
-    def fits(own: Mapping[str, type], row: Mapping[str, type]) -> bool:
+    @classmethod
+    def fits(cls, own: Mapping[str, type], row: Mapping[str, type]) -> bool:
         return dict in row.values() and not any(row[key] is list and fold(key) in STEP_LISTS for key in row)
 
     def read(self, row: Row) -> list[Trace]:
@@ -125,12 +112,18 @@ class GSM8KSolutionsFormat(_ManyFormat):
         return traces
 
 
+def _unwrapped(score: Any) -> Any:
+    return score[0] if isinstance(score, list) and len(score) == 1 else score
+
+
 def _after_a(text: str) -> str | None:
+    """Return the answer on a last line that reads `A: ...`, or None."""
     last = text.rpartition("\n")[2]
     return last.removeprefix("A:").strip() if last.startswith("A:") else None
 
 
-def _columns(fields: Any, *keys: str) -> Collection[list[Any]]:
+def _columns(fields: Any, *keys: str) -> list[list[Any]]:
+    """Return the lists under `keys`, which must all have one item for each sample."""
     columns = [get(fields, key, list) for key in keys]
     if len({len(column) for column in columns}) > 1 or not columns[0]:
         sizes = ", ".join(f"{len(column)} in {key!r}" for key, column in zip(keys, columns, strict=True))
