@@ -140,9 +140,9 @@ class Parser:
         return traces
 
     def _match(self, fields: dict[str, Any]) -> Match:
-        return self._detect_once(tuple(fields), tuple(map(type, fields.values())))
+        return self._detect_once(tuple(fields), *map(type, fields.values()))
 
-    def _detect(self, keys: tuple[str, ...], types: tuple[type, ...]) -> Match:
+    def _detect(self, keys: tuple[str, ...], *types: type) -> Match:
         """Detect the format of all rows with these keys and types, and tell the user which fields are renamed."""
         match = detect(dict(zip(keys, types, strict=True)), self._source, self._advice)
         note = ", ".join(f"{key!r} as {name!r}" for key, name in sorted(match.renames.items()))

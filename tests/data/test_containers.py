@@ -207,6 +207,7 @@ def test_a_pipe_is_looked_through_for_the_meaning_of_zero(tmp_path, monkeypatch)
         ),
         ("TRUE", True),
         (" ", None),
+        ("['a'] is, well ... wrong", "['a'] is, well ... wrong"),
         *((text, text) for text in ("007", "[0,5 0,7]", "['a' 'b', 'c']", "[1-1]", r"['\sqrt']", "[open('x')]", "[a]")),
     ],
 )

@@ -20,22 +20,22 @@ class Row:
         source: The name of the file or data set.
         number: The line or row at which it starts, from 1.
         unit: What `number` counts: "line" or "row".
-        error: Why the row could not be parsed. Such a row has its `text`, and no `fields`.
         item: Its place in a JSON array or a CSV file, from 1, since there a row may take several lines.
+        error: Why the row could not be parsed. Such a row has its `text`, and no `fields`.
     """
 
     fields: Any
     source: str
     number: int
     unit: str = "line"
-    error: str | None = None
     item: int | None = None
+    error: str | None = None
     text: str | None = None
 
     @property
     def origin(self) -> str:
         """The row's place, as messages name it."""
-        return f"{self.source}, {self.unit} {self.number}" + (f" (row {self.item})" if self.item else "")
+        return f"{self.source}, {self.unit} {self.number}{f' (row {self.item})' if self.item else ''}"
 
     @property
     def default_id(self) -> str:

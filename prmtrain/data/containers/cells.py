@@ -65,10 +65,11 @@ def _as_json(cell: str) -> str:
     tokens: list[str] = []  # with a space wherever a comma is missing
     for before, token in pairwise([",", *(token for token, _ in found if token)]):
         tokens += [token] if before in "[{,:" or token in "]},:" else [" ", token]
-    if (" ", "...") in pairwise(tokens):
-        raise InputError("numpy shortened the list to its ends, with '...'. Write the cell with json.dumps")
     if any({before, after} == {",", " "} for before, after in zip(tokens, tokens[2:], strict=False)):
         return ""  # in `[0,5 0,7]`, the commas may be decimal marks
+    if (" ", "...") in pairwise(tokens):
+        parse("".join(_json_token("0" if token == "..." else token) for token in tokens))  # text may have dots too
+        raise InputError("numpy shortened the list to its ends, with '...'. Write the cell with json.dumps")
     return "".join(map(_json_token, tokens))
 
 

@@ -78,17 +78,19 @@ def json_rows(stream: IO[str], name: str) -> Iterator[Row]:
         yield from _document_rows(stream, name, first, number)
         return
     for number, line in chain([(number, first)], lines):  # noqa: B020
-        if text := line if len(line) > MOST_ROW_CHARACTERS else line.removeprefix("\ufeff").rstrip():
+        if len(line) > MOST_ROW_CHARACTERS:
+            yield _row(line, name, number)
+            while line and not line.endswith("\n"):  # pass over the rest of it
+                line = stream.readline(_BLOCK)
+        elif text := line.removeprefix("\ufeff").rstrip():
             yield _row(text, name, number)
-        while len(line) > MOST_ROW_CHARACTERS and not line.endswith("\n"):  # the rest of a line that is too long
-            line = stream.readline(MOST_ROW_CHARACTERS + 1)
 
 
 def _row(text: str, name: str, number: int, item: int | None = None) -> Row:
     if len(text) > MOST_ROW_CHARACTERS:
         return bad_row(text[:_SHOWN], TOO_LARGE, name, number, item)
     try:
-        return Row(parse(text), name, number, item=item)
+        return Row(parse(text), name, number, "line", item)
     except InputError as error:
         return bad_row(text, str(error), name, number, item)
 

@@ -99,38 +99,45 @@ class Format:
 
     def problem(self, row: Row, key: str) -> str:
         """Return the field `key` as text. It may be a string, or a chat with one message of the user's."""
-        return text_of(row.fields[key], key, "user", self.ledger)
+        return text if type(text := row.fields[key]) is str else text_of(text, key, "user", self.ledger)
 
     def steps(self, row: Row, key: str) -> list[Any]:
         """Return the field `key` as steps. It may list strings or the assistant's messages, or be a string to split."""
         if isinstance(steps := row.fields[key], str):
             return split_solution(steps, self.source.step_separator, self.ledger)
-        if get(row.fields, key, list) and type(steps[0]) in (dict, list):
+        if type(steps) is not list:
+            raise InputError(f"{key!r} must be a list, not {'null' if steps is None else brief(steps)}")
+        if steps and type(steps[0]) in (dict, list):
             return [text_of(step, f"{key}[{place}]", "assistant", self.ledger) for place, step in enumerate(steps)]
-        return list(steps)
+        return steps
 
     def labels(self, row: Row) -> Sequence[Label]:
         """Return the list in `label_field` as labels. It may hold booleans, words such as "correct", or numbers."""
         if self.label_field is None:
             raise TypeError(f"{type(self).__name__} calls `labels`, so it must set `label_field` to one of its fields.")
-        given = get(row.fields, self.label_field, list, optional=self.label_field == self.optional_labels)
+        if type(given := row.fields.get(self.label_field)) is not list:
+            given = get(row.fields, self.label_field, list, optional=self.label_field == self.optional_labels)
         return () if given is None else self.scale.read(given)
 
-    def trace(self, row: Row, problem: str, steps: Sequence[str], labels: Sequence[Label] = ()) -> Trace:
+    def trace(
+        self, row: Row, problem: str, steps: Sequence[str], labels: Sequence[Label] = (), *, correct: bool | None = None
+    ) -> Trace:
         """Return a trace that also has the row's `id`, `answer`, `gold_answer` and `correct`, and its unread fields.
 
         `labels` has an entry for each step: True, False, "neutral", a probability, or None for an unlabelled step.
+        `correct` is the outcome of the whole solution, for a format that has it under another name.
         """
-        fields = row.fields
+        fields, read = row.fields, self._not_extra
+        stated = outcome(fields["correct"]) if "correct" in fields else None
         return Trace(
             problem,
             steps,
             labels,
             id=row.default_id if fields.get("id") is None else fields["id"],
-            answer=answer_text(fields, "answer"),
-            gold_answer=answer_text(fields, "gold_answer"),
-            correct=outcome(fields["correct"]) if "correct" in fields else None,
-            extra={key: value for key, value in fields.items() if key not in self._not_extra},
+            answer=answer_text(fields, "answer") if "answer" in fields else None,
+            gold_answer=answer_text(fields, "gold_answer") if "gold_answer" in fields else None,
+            correct=stated if correct is None else correct,
+            extra={} if read.issuperset(fields) else {key: fields[key] for key in fields if key not in read},
             origin=row.origin,
         )
 

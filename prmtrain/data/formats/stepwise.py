@@ -34,8 +34,8 @@ class TraceFormat(_ListFormat):
     roles: ClassVar = {"problem": "problem", "steps": "steps", "labels": "labels"}
 
     def read(self, row: Row) -> list[Trace]:
-        version = get_integer(row.fields, "format_version", optional=True)
-        if version is not None and version > TRACE_FORMAT_VERSION:
+        version = row.fields.get("format_version")
+        if version not in (None, 1) and get(row.fields, "format_version", int) > TRACE_FORMAT_VERSION:
             raise InputError(f"the row has format version {version}, from a newer prmtrain. Upgrade prmtrain")
         if row.fields["steps"] == [] and "is_correct" in row.fields:  # one of PRM800K's scored samples
             self.ledger.count("samples_without_steps")
@@ -84,13 +84,14 @@ class ProcessBenchFormat(Format):
         if not -1 <= error < len(steps):
             size = counted(len(steps), "step")
             raise InputError(f"'label' is {error}, but with {size} it must be from -1 to {len(steps) - 1}")
-        trace = self.trace(row, self.problem(row, "problem"), steps, _labels(steps, None if error < 0 else error))
+        labels = _labels(steps, None if error < 0 else error)
+        outcome = get(row.fields, "final_answer_correct", bool, optional=True)
+        trace = self.trace(row, self.problem(row, "problem"), steps, labels, correct=outcome)
         if self.source.format is None:
             _check_against_step_labels(trace, error)
-        outcome = get(row.fields, "final_answer_correct", bool, optional=True)
         self._latest_error = max(self._latest_error, error)
         self._long_rows += len(steps) > 2 and outcome is None
-        return [trace if outcome is None else replace(trace, correct=outcome)]
+        return [trace]
 
     def ambiguity(self) -> str | None:
         if self._latest_error != 1 or self._long_rows < _TELLING_ROWS:
