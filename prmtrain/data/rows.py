@@ -61,7 +61,7 @@ def file_rows(
     try:
         # A stream made from the descriptor has no name, so xopen goes by the content and not by the suffix.
         with file.open("rb") as named:
-            stored = io.BufferedReader(io.FileIO(named.fileno(), closefd=False), _PEEKED_BYTES)
+            stored: Any = io.BufferedReader(io.FileIO(named.fileno(), closefd=False), _PEEKED_BYTES)
             unpacked: Any = xopen(stored, "rb", threads=0, format="zst" if _PZSTD.match(stored.peek()) else None)
             is_compressed = unpacked is not stored
             with io.BufferedReader(unpacked, _PEEKED_BYTES) if is_compressed else stored as stream:
