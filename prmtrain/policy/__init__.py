@@ -1,6 +1,6 @@
 """A language model that writes solutions: a local transformers model, or an OpenAI-compatible server."""
 
-from prmtrain.policy.contract import Completion, Policy, PolicyError, Prompt
+from prmtrain.policy.base import Completion, Policy, PolicyError, Prompt
 from prmtrain.policy.settings import PolicySettings
 
 __all__ = ["Completion", "Policy", "PolicyError", "PolicySettings", "Prompt"]

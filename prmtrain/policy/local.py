@@ -1,6 +1,6 @@
 """A policy that runs in this process.
 
-It has its own loop because `generate` draws a whole batch from one random stream, reads a prompt once for each of its
+It has its own loop because `generate` samples a batch from one random stream, reads a prompt once for each of its
 samples, and computes finished rows to the end. Here a sample depends on its own seed alone, rounding aside.
 """
 
@@ -23,8 +23,7 @@ from prmtrain.model.architecture import is_language_model
 from prmtrain.model.attention.kernels import without_cudnn
 from prmtrain.model.load import open_model
 from prmtrain.model.source import ModelSource
-from prmtrain.policy.contract import Completion, PolicyError, Prompt
-from prmtrain.policy.settings import PolicySettings
+from prmtrain.policy.base import BaseSettings, Completion, PolicyError, Prompt
 from prmtrain.runtime.files import user_path
 from prmtrain.runtime.hardware import default_device, prefers_bf16
 
@@ -32,17 +31,21 @@ _CONTEXT_TOKENS = 4  # decoded before a completion, since some tokenizers drop t
 
 
 @dataclass
-class _Row:
+class _Sample:
+    """One completion while it is generated: a row of the batch."""
+
     prompt: Prompt
     prompt_ids: tuple[int, ...]
-    unsaid: int  # the line breaks that end the prompt, which the first tokens must spell
+    removed: int  # line breaks taken off the end of the prompt, which the first tokens must write again
     rng: random.Random
     ids: list[int] = field(default_factory=list)
     completion: Completion | None = None
 
 
 class LocalPolicy:
-    def __init__(self, settings: PolicySettings) -> None:
+    """A causal language model of transformers, on this process's default device."""
+
+    def __init__(self, settings: BaseSettings) -> None:
         self._settings = settings
         source = open_model(str(settings.model))
         if source.spec is not None or not is_language_model(source.config):
@@ -52,7 +55,7 @@ class LocalPolicy:
         self._chat = _tuned_for_chat(source) if settings.chat is None else settings.chat
         if self._chat and not tokenizer.chat_template:
             raise InputError(f"{source.name} has no chat template. Use --no-chat.")
-        if self._chat:  # a faulty template is the model's fault, and no problem's
+        if self._chat:  # fail now on a broken template, before a problem can be blamed for it
             chat_text(tokenizer, [("user", "?")], prompt=True)
         self._start = [] if self._chat else PieceTokenizer(tokenizer).bos_ids()
         self._device = default_device()
@@ -68,7 +71,7 @@ class LocalPolicy:
 
     def sample(self, prompts: Sequence[Prompt]) -> list[list[Completion]]:
         encoded = [(prompt, self._healed(prompt, self._encode(prompt))) for prompt in prompts]
-        rows = [_Row(prompt, *start, random.Random(seed)) for prompt, start in encoded for seed in prompt.seeds()]
+        rows = [_Sample(prompt, *start, random.Random(seed)) for prompt, start in encoded for seed in prompt.seeds()]
         by_length, size = sorted(rows, key=lambda row: len(row.prompt_ids)), self._settings.concurrency
         try:
             for start in range(0, len(rows), size):
@@ -79,14 +82,14 @@ class LocalPolicy:
         return [list(islice(completions, prompt.n)) for prompt in prompts]
 
     def _encode(self, prompt: Prompt) -> tuple[int, ...]:
-        """The question and the reply are tokenised apart, as `prmtrain sft` does."""
+        """Return a prompt's token ids. The question and the reply are tokenised apart, as `prmtrain sft` does."""
         if self._chat:
             question = chat_text(self._tokenizer, [("user", self._settings.question(prompt.problem))], prompt=True)
         else:
             question = self._settings.plain_text(prompt.problem)
         texts = [question, prompt.prefix, f"{prompt.prefix}A"]
         first, prefix, followed = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        # GPT-2's kind spell a blank line as one token at the end of a text, but as two where more follows.
+        # Tokenizers like GPT-2's write a blank line as one token at the end of a text, but as two where more follows.
         if prompt.prefix.endswith("\n") and self._decode(followed[:-1]) == self._decode(prefix):
             prefix = followed[:-1]
         ids = (*(self._start if first[: len(self._start)] != self._start else ()), *first, *prefix)
@@ -95,44 +98,46 @@ class LocalPolicy:
         return ids
 
     def _healed(self, prompt: Prompt, ids: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
-        """Some tokenizers join a line break to the indentation after it, so that a bare one would forbid any.
+        """Take trailing line breaks off a prompt (token healing). Return its ids and the number of breaks removed.
 
-        After a blank line, that matters only in a block of code.
+        Some tokenizers join a line break to the indentation after it, so a prompt that ends in a bare break would rule
+        out an indented line. After a blank line, that matters only in a block of code.
         """
-        breaks, unsaid = len(prompt.prefix) - len(prompt.prefix.rstrip("\n")), 0
+        breaks, removed = len(prompt.prefix) - len(prompt.prefix.rstrip("\n")), 0
         if breaks == 1 or prompt.prefix.count("```") % 2:
-            while {*(last := self._decode([ids[-1]]))} == {"\n"} and unsaid + len(last) <= breaks and len(ids) > 1:
-                ids, unsaid = ids[:-1], unsaid + len(last)
-        return ids, unsaid
+            while {*(last := self._decode([ids[-1]]))} == {"\n"} and removed + len(last) <= breaks and len(ids) > 1:
+                ids, removed = ids[:-1], removed + len(last)
+        return ids, removed
 
     @cached_property
     def _breaks(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The line breaks that each token begins with, and whether they are all of it."""
+        """For each token, the number of line breaks that it begins with, and whether it holds nothing else."""
         texts = self._tokenizer.batch_decode([[token] for token in range(self._vocabulary)])
         leading = torch.tensor([len(text) - len(text.lstrip("\n")) for text in texts], device=self._device)
         return leading, torch.tensor([{*text} == {"\n"} for text in texts], device=self._device)
 
-    def _spell(self, logits: torch.Tensor, rows: list[_Row]) -> None:
-        """Forbid the tokens that would leave out a line break of the prompt."""
+    def _require_breaks(self, logits: torch.Tensor, rows: list[_Sample]) -> None:
+        """Mask, in place, the tokens that would leave out a line break that `_healed` removed."""
         for at, row in enumerate(rows):
-            if len(row.ids) < row.unsaid and (owed := row.unsaid - self._decode(row.ids).count("\n")) > 0:
-                leading, whole = (each[: logits.shape[1]] for each in self._breaks)
-                logits[at].masked_fill_((leading < owed) & ~whole, -torch.inf)
+            if len(row.ids) < row.removed and (owed := row.removed - self._decode(row.ids).count("\n")) > 0:
+                leading, only_breaks = (each[: logits.shape[1]] for each in self._breaks)
+                logits[at].masked_fill_((leading < owed) & ~only_breaks, -torch.inf)
 
     @torch.inference_mode()
     @without_cudnn()
-    def _generate(self, rows: list[_Row]) -> None:
+    def _generate(self, rows: list[_Sample]) -> None:
+        """Set each row's completion. A prompt is computed once for all its rows, and finished rows leave the batch."""
         distinct = list(dict.fromkeys(row.prompt_ids for row in rows))
         width = max(map(len, distinct))
         ids = torch.tensor([(0,) * (width - len(own)) + own for own in distinct], device=self._device)
         lengths = torch.tensor([len(own) for own in distinct], device=self._device)
         mask = (torch.arange(width, device=self._device) >= width - lengths[:, None]).long()
         logits, cache = self._forward(ids, mask, None)
-        kept = [distinct.index(row.prompt_ids) for row in rows]
+        kept = [distinct.index(row.prompt_ids) for row in rows]  # each row's place in the cache
         logits = logits[kept]
         while True:
-            self._spell(logits, rows)
-            for row, token in zip(rows, self._draw(logits, rows), strict=True):
+            self._require_breaks(logits, rows)
+            for row, token in zip(rows, self._next_tokens(logits, rows), strict=True):
                 row.ids.append(token)
                 row.completion = self._finished(row)
             kept = [place for place, row in zip(kept, rows, strict=True) if row.completion is None]
@@ -142,17 +147,18 @@ class LocalPolicy:
                 cache.reorder_cache(torch.tensor(kept, device=self._device))
                 mask, kept = mask[kept], list(range(len(rows)))
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-            logits, cache = self._forward(
-                torch.tensor([row.ids[-1:] for row in rows], device=self._device), mask, cache
-            )
+            ids = torch.tensor([row.ids[-1:] for row in rows], device=self._device)
+            logits, cache = self._forward(ids, mask, cache)
 
     def _forward(self, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+        """Return the next token's logits, [rows, vocabulary], and the cache. Prompts are padded on the left."""
         optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :], "logits_to_keep": 1}
         taken = {name: value for name, value in optional.items() if name in self._takes}
         output = self._model(input_ids=ids, attention_mask=mask, cache=cache, use_cache=True, **taken)
         return output.logits[:, -1, : self._vocabulary].float(), output.cache
 
-    def _draw(self, logits: torch.Tensor, rows: list[_Row]) -> list[int]:
+    def _next_tokens(self, logits: torch.Tensor, rows: list[_Sample]) -> list[int]:
+        """Sample a token for each row, from that row's own random stream."""
         if not logits.amax(-1).isfinite().all():
             raise PolicyError(f"{self._settings.model} gives logits that are not numbers.")
         if not self._settings.temperature:
@@ -163,16 +169,17 @@ class LocalPolicy:
             chances = chances.scatter(1, order, falling * (falling.cumsum(-1) - falling < self._settings.top_p))
         # In 32 bits, a sum near 1 would swallow the rare tokens. Apple's GPUs have no wider type.
         totals = (chances.cpu() if chances.is_mps else chances).double().cumsum(-1)
-        draws = totals.new_tensor([[1 - row.rng.random()] for row in rows]) * totals[:, -1:]
-        return torch.searchsorted(totals, draws)[:, 0].tolist()
+        points = totals.new_tensor([[1 - row.rng.random()] for row in rows]) * totals[:, -1:]
+        return torch.searchsorted(totals, points)[:, 0].tolist()
 
-    def _finished(self, row: _Row) -> Completion | None:
+    def _finished(self, row: _Sample) -> Completion | None:
+        """Return the row's completion, or None if it goes on."""
         ended = row.ids[-1] in self._ends
         full = len(row.ids) >= min(self._settings.max_tokens, self._window - len(row.prompt_ids))
         if not (ended or full or row.prompt.stop):
             return None
         context, written = list(row.prompt_ids[-_CONTEXT_TOKENS:]), row.ids[:-1] if ended else row.ids
-        text = self._decode(context + written)[len(self._decode(context)) + row.unsaid :]
+        text = self._decode(context + written)[len(self._decode(context)) + row.removed :]
         if (kept := row.prompt.before_stop(text)) is not None:
             return Completion(kept, "stop", len(row.ids))
         return Completion(text, "end" if ended else "length", len(row.ids)) if ended or full else None
@@ -182,7 +189,7 @@ class LocalPolicy:
 
 
 def _tuned_for_chat(source: ModelSource) -> bool:
-    """A base model may carry a chat template that `prmtrain sft` did not use."""
+    """Return whether to use the chat template. A base model may carry one that `prmtrain sft` did not use."""
     recipe = user_path(source.name) / RECIPE_FILE
     data = read_yaml(recipe).get("data") if recipe.is_file() else None
     return bool(data["chat"] if isinstance(data, dict) and "chat" in data else source.tokenizer.chat_template)

@@ -10,11 +10,12 @@ from typing import Any
 
 
 def as_json(value: Any) -> str:
-    """The same text for equal values, in every process."""
+    """Return JSON that is the same for equal values, in every process. Of a dataclass, it holds the compared fields."""
     return json.dumps(value, default=_plain)
 
 
 def digest(value: Any) -> str:
+    """Return the SHA-256 of a value's JSON, in hexadecimal."""
     return hashlib.sha256(as_json(value).encode()).hexdigest()
 
 
@@ -26,7 +27,7 @@ def digest_of_bytes(parts: Iterable[bytes]) -> str:
 
 
 def item_seeds(contents: Sequence[str], seed: int) -> Iterator[int]:
-    """An item's seed does not depend on its neighbours, except that copies of it differ."""
+    """Yield a seed for each item, from its content, so that its neighbours do not matter. Copies get other seeds."""
     copies: Counter[str] = Counter()
     for content in contents:
         copies[content] += 1
@@ -44,7 +45,7 @@ def _plain(value: Any) -> Any:
 
 
 def weights_digest(folder: Path) -> str:
-    """Of a sample of a model's weights, which is enough to tell it from another."""
+    """Return a digest of a sample of the weights in a folder, which is enough to tell one model from another."""
     digest = hashlib.sha256()
     for file in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
         with file.open("rb") as stream:

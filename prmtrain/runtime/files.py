@@ -1,4 +1,4 @@
-"""Atomic writes, by which a reader sees the old file or the whole new one, and locks."""
+"""Writing results: to standard output, or atomically, so that a reader sees the old file or the complete new one."""
 
 import json
 import os
@@ -14,19 +14,26 @@ from prmtrain.errors import InputError
 
 LFS_POINTER = b"version https://git-lfs"  # how a file begins that Git LFS has not fetched
 
-_reserved: list[TextIO] = []  # standard output, while `sys.stdout` is not
+_reserved: list[TextIO] = []  # the real standard output, while `sys.stdout` points at stderr
 
 
 def user_path(path: str | Path) -> Path:
-    """A path as the user wrote it, with `~` expanded where that is possible."""
+    """Return a path that the user gave, with `~` expanded where that is possible."""
     if "\0" in str(path):
         raise InputError(f"the path {str(path)!r} holds a null character.")
     return Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on an unknown user
 
 
+def output_path(path: str | Path) -> Path:
+    """Return the path of a file that the user wants written. Raise `InputError` if it names a folder."""
+    if (target := user_path(path)).is_dir() or str(path).endswith("/"):
+        raise InputError(f"cannot write {path}: it is a folder. Name a file.")
+    return target
+
+
 @contextmanager
 def reserved_stdout() -> Iterator[None]:
-    """Only `show` and `open_output` reach standard output. What libraries print, some on import, goes to stderr."""
+    """Keep standard output for `show` and `open_output`. What libraries print, some on import, goes to stderr."""
     _reserved.append(sys.stdout)
     try:
         with redirect_stdout(sys.stderr):
@@ -36,6 +43,7 @@ def reserved_stdout() -> Iterator[None]:
 
 
 def show(result: str) -> None:
+    """Print a command's result on standard output."""
     with open_output(None) as stream:
         print(result, file=stream)
 
@@ -46,17 +54,15 @@ def open_output(path: str | Path | None) -> Iterator[TextIO]:
     if path is None or path == "-":
         yield _reserved[-1] if _reserved else sys.stdout
         return
-    target = user_path(path)
-    if target.is_dir() or str(path).endswith("/"):
-        raise InputError(f"cannot write {path}: it is a folder. Name a file.")
+    target = output_path(path)
     if target.exists() and not target.is_file():  # a device or a pipe must not be replaced
         with target.open("w", encoding="utf-8") as stream:
             yield stream
         return
     with ExitStack() as stack:
         try:
-            draft = stack.enter_context(atomic_path(target.resolve()))
-            stream = stack.enter_context(draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n"))
+            file = stack.enter_context(atomic_path(target.resolve()))
+            stream = stack.enter_context(file.open("w", encoding="utf-8", errors="backslashreplace", newline="\n"))
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}.") from error
         yield stream
@@ -66,27 +72,27 @@ def open_output(path: str | Path | None) -> Iterator[TextIO]:
 
 @contextmanager
 def atomic_path(target: Path) -> Iterator[Path]:
-    """A name to write under. If the block succeeds that file replaces `target`, and takes its permissions."""
-    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-    with _made(target.parent):
+    """Yield a temporary path. If the block succeeds, that file replaces `target` and takes its permissions."""
+    temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    with _created(target.parent):
         try:
-            yield draft
-            _replace(draft, target)
+            yield temporary
+            _replace(temporary, target)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
-    """A folder to write in. If the block succeeds its files move to `folder`, so old and new are never mixed."""
+    """Yield a temporary folder. Only if the block succeeds do its files move to `folder`, replacing their namesakes."""
     with ExitStack() as stack:
         try:
-            stack.enter_context(_made(folder))
-            drafts = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".drafts.", dir=folder)))
+            stack.enter_context(_created(folder))
+            staging = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".staging.", dir=folder)))
         except OSError as error:
             raise InputError(f"cannot write in {folder}: {error.strerror}.") from error
-        yield drafts
-        moves = {file: (folder / file.relative_to(drafts)).resolve() for file in drafts.rglob("*") if file.is_file()}
+        yield staging
+        moves = {file: (folder / file.relative_to(staging)).resolve() for file in staging.rglob("*") if file.is_file()}
         for target in moves.values():
             if target.is_dir():
                 raise InputError(f"cannot write {target}: it is a folder.")
@@ -95,15 +101,15 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
             _replace(file, target)
 
 
-def _replace(draft: Path, target: Path) -> None:
+def _replace(temporary: Path, target: Path) -> None:
     with suppress(OSError):  # there is none yet, or the file system has no permissions
-        shutil.copymode(target, draft)
-    draft.replace(target)
+        shutil.copymode(target, temporary)
+    temporary.replace(target)
 
 
 @contextmanager
-def _made(folder: Path) -> Iterator[None]:
-    """The folders that this makes are removed if the block fails and leaves them empty."""
+def _created(folder: Path) -> Iterator[None]:
+    """Create a folder and its parents. If the block fails and leaves the new ones empty, remove them again."""
     missing = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -116,11 +122,13 @@ def _made(folder: Path) -> Iterator[None]:
 
 
 def write_json(path: Path, value: Mapping[str, Any]) -> None:
+    """Write an indented JSON file atomically."""
     with open_output(path) as stream:
         stream.write(json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Write a binary file atomically."""
     with open_output(path) as stream:
         stream.buffer.write(content)
 

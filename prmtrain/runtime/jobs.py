@@ -1,4 +1,8 @@
-"""The progress file: a line that identifies the run, then a line for each finished item, appended as it ends."""
+"""Resumable jobs: a progress file beside the output lets a killed labelling run or search continue.
+
+Its first line identifies the run. Then comes a line for each item, appended as the item finishes. This is a stored
+format: later releases must be able to continue it.
+"""
 
 import json
 import logging
@@ -12,7 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from prmtrain.errors import InputError, brief
-from prmtrain.runtime.files import user_path
+from prmtrain.runtime.files import output_path
 from prmtrain.runtime.locks import try_lock
 
 logger = logging.getLogger(__name__)
@@ -33,32 +37,33 @@ class Outcome:
 
 
 class Progress:
-    """Only the place of each line is held in memory."""
+    """The finished items of a job, by index. Only each line's offset in the file is held in memory."""
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
-        self._places: dict[int, int] = {}
+        self._offsets: dict[int, int] = {}
         self._synced = time.monotonic()
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._offsets)
 
     def __contains__(self, index: int) -> bool:
-        return index in self._places
+        return index in self._offsets
 
     def __getitem__(self, index: int) -> Outcome:
-        self._stream.seek(self._places[index])
+        self._stream.seek(self._offsets[index])
         return Outcome(**json.loads(self._stream.readline()))
 
     def add(self, outcome: Outcome) -> None:
-        place = self._stream.seek(0, os.SEEK_END)
+        offset = self._stream.seek(0, os.SEEK_END)
         self._append(vars(outcome))
-        self._places[outcome.index] = place
+        self._offsets[outcome.index] = offset
 
     def begin(self, run: Mapping[str, Any], path: Path) -> None:
-        """Take up what an earlier run finished. A line that a kill cut short is dropped, and its item done again.
+        """Load the items that an earlier run finished, after checking that its header equals `run`.
 
-        So is an item that crashed, since what ended the run, such as a kill or a full memory, may have hit it first.
+        A line that a kill cut short is dropped, and its item is done again. So is an item that crashed, since what
+        ended the run, such as a kill or a full memory, may have hit that item first.
         """
         self._stream.seek(0)
         header, end = {"format_version": FORMAT_VERSION, **run}, 0
@@ -70,14 +75,14 @@ class Progress:
                 if number == 1:
                     change = _change(json.loads(line), header)
                 elif (outcome := Outcome(**json.loads(line))).status != "crash":
-                    self._places[outcome.index] = end
+                    self._offsets[outcome.index] = end
             except (ValueError, TypeError, KeyError):
                 raise InputError(f"{path}, line {number}: this is damaged, or no progress file. {advice}") from None
-            if change and self._places:
+            if change and self._offsets:
                 raise InputError(f"cannot continue the run in {path}: {change}. {advice}")
             end += len(line)
-        self._stream.truncate(end if self._places else 0)
-        if not self._places:
+        self._stream.truncate(end if self._offsets else 0)
+        if not self._offsets:
             self._append(header)
 
     def _append(self, value: Mapping[str, Any]) -> None:
@@ -92,10 +97,12 @@ class Progress:
 def progress_beside(
     output: str | Path | None, run: Mapping[str, Any], total: int
 ) -> Iterator[tuple[Progress, Path | None]]:
-    """A stream gets a nameless file, in which items wait for those before them."""
-    target = None if output is None or output == "-" else user_path(output)
-    if target is not None and (target.is_dir() or str(output).endswith("/")):
-        raise InputError(f"cannot write {output}: it is a folder. Name a file.")
+    """Yield the progress of the job that writes `output`, and the path of its progress file.
+
+    Standard output and pipes cannot be continued. They get no path and a temporary file, in which items wait for those
+    before them.
+    """
+    target = None if output is None or output == "-" else output_path(output)
     if target is None or (target.exists() and not target.is_file()):
         with tempfile.TemporaryFile() as stream:
             yield Progress(stream), None
@@ -112,7 +119,7 @@ def progress_beside(
 
 @contextmanager
 def open_progress(path: Path, run: Mapping[str, Any]) -> Iterator[Progress]:
-    """The file is deleted when the block succeeds, or when there is nothing in it to keep."""
+    """Open and lock a progress file. It is deleted when the block succeeds, or if it holds no finished item."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         stream = path.open("a+b")
@@ -133,6 +140,7 @@ def open_progress(path: Path, run: Mapping[str, Any]) -> Iterator[Progress]:
 
 
 def _change(stored: dict[str, Any], header: dict[str, Any]) -> str | None:
+    """Describe how this run's header differs from the stored one. The text is empty if they are equal."""
     if stored["format_version"] != FORMAT_VERSION:
         return f"it has format version {brief(stored['format_version'])}, from another release of prmtrain"
     old, new = _flat(stored), _flat(header)
@@ -147,6 +155,7 @@ def _change(stored: dict[str, Any], header: dict[str, Any]) -> str | None:
 
 
 def _flat(values: dict[str, Any], within: str = "") -> dict[str, Any]:
+    """Return nested settings under dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         flat |= _flat(value, f"{within}{key}.") if isinstance(value, dict) else {within + key: value}

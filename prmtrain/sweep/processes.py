@@ -7,7 +7,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -58,8 +57,7 @@ class Launcher:
             # The trial inherits this lock, so we wait here for any process of it that outlived a killed sweep.
             if not try_lock(log.fileno()):
                 logger.info("Waiting for the earlier process of %s to end.", trial.name)
-                while not try_lock(log.fileno()):
-                    time.sleep(0.2)
+                try_lock(log.fileno(), wait=True)
             return subprocess.Popen(
                 [*command, "prmtrain", "train", str(folder / BASE_FILE), *overrides],
                 env=environment,

@@ -1,20 +1,22 @@
 """Final answers: finding them in a solution, comparing them cheaply, and grading them with math-verify.
 
-Grading runs in a process of its own, which is killed when it takes too long: an alarm cannot interrupt 9^{9^{9}}.
+Grading runs in a process of its own, which ends when an answer takes too long: an alarm cannot interrupt 9^{9^{9}}.
+That process runs this file as a script. Unlike multiprocessing, it therefore never imports the caller's main module,
+and works from a notebook or another worker.
+
 Only math-verify's LaTeX grammar is used. Its parser of plain expressions evaluates text, so it is left out.
 """
 
+import faulthandler
 import json
 import logging
-import queue
+import os
 import re
 import subprocess
 import sys
-import threading
 from collections import Counter
 from fractions import Fraction
 from functools import lru_cache
-from typing import IO
 
 _SECONDS = 5.0
 _START_SECONDS = 120.0
@@ -29,7 +31,7 @@ _FRACTION = re.compile(r"(-?)(?:\\frac\{(-?\d{1,30})\}\{([1-9]\d{0,30})\}|(\d{1,
 
 
 def boxed(text: str) -> str | None:
-    """What the last `\\boxed{...}` holds."""
+    """Return the content of the last `\\boxed{...}`, or None."""
     if (start := text.rfind(r"\boxed{")) < 0:
         return None
     start, depth = start + len(r"\boxed{"), 1
@@ -41,14 +43,14 @@ def boxed(text: str) -> str | None:
 
 
 def unboxed(text: str) -> str | None:
-    """The answer of a solution with no box: a formula right after its last "answer is", or else its last number."""
+    """Return the answer of a solution without a box: a formula after its last "answer is", or else its last number."""
     stated = _STATED.findall(text)
     return next(reversed(stated or _ANY_NUMBER.findall(text)), None)
 
 
 @lru_cache(maxsize=2**16)
 def normal_form(answer: str) -> str:
-    """Equal for answers that differ only in spacing, sizing commands or the way a number is written."""
+    """Return a text that is equal for answers that differ only in spacing, sizing or the way a number is written."""
     text = _SPACE.sub(lambda gap: "" if gap[1] is None else gap[1] + " ", _DECORATION.sub("", answer))
     if _NUMBER.fullmatch(text):
         return str(Fraction(text.replace(",", "")))
@@ -58,20 +60,22 @@ def normal_form(answer: str) -> str:
 
 
 class Grader:
-    """`counts` has the answers that were graded, and those that ran out of time and so count as wrong."""
+    """Decides whether answers equal gold answers, and remembers its verdicts. Close it to end its process.
+
+    `counts` has the number of answers that were graded, and of those that ran out of time and so count as wrong.
+    """
 
     def __init__(self, seconds: float = _SECONDS) -> None:
         self.counts: Counter[str] = Counter()
         self._seconds = seconds
         self._verdicts: dict[tuple[str, str], bool | None] = {}
         self._process: subprocess.Popen[str] | None = None
-        self._replies: queue.Queue[str] = queue.Queue()
 
     def is_right(self, answer: str, gold: str) -> bool:
         return bool(self.verdict(answer, gold))
 
     def verdict(self, answer: str, gold: str) -> bool | None:
-        """None when time ran out."""
+        """Return whether the answer is right, or None if grading ran out of time or memory."""
         key = normal_form(answer), normal_form(gold)
         if key[0] != key[1] and key not in self._verdicts:
             self._verdicts[key] = self._ask(answer, gold)
@@ -85,43 +89,32 @@ class Grader:
             self._process = None
 
     def _ask(self, answer: str, gold: str) -> bool | None:
-        process = self._process or self._start()
-        assert process.stdin is not None
-        process.stdin.write(json.dumps([answer, gold]) + "\n")
-        process.stdin.flush()
-        if reply := self._reply(self._seconds):
+        if self._process is None:
+            command = [sys.executable, "-P", __file__, str(self._seconds)]
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            if not self._reply():
+                raise OSError("the grader's process did not start; is math-verify installed?")
+        print(json.dumps([answer, gold]), file=self._process.stdin, flush=True)
+        if reply := self._reply():
             return reply == "true\n"
         self.counts["distinct_answers_not_graded_in_time"] += 1
-        self.close()
         return None
 
-    def _start(self) -> "subprocess.Popen[str]":
-        pipe = subprocess.PIPE
-        self._process = subprocess.Popen([sys.executable, "-P", __file__], stdin=pipe, stdout=pipe, text=True)
-        self._replies = queue.Queue()
-        threading.Thread(target=_forward, args=(self._process.stdout, self._replies), daemon=True).start()
-        if not self._reply(_START_SECONDS):
+    def _reply(self) -> str:
+        """Wait for the process's next line. Return "" if it has ended, so that the next answer starts another."""
+        assert self._process is not None and self._process.stdout is not None
+        if not (line := self._process.stdout.readline()):
             self.close()
-            raise OSError("the grader's process did not start; is math-verify installed?")
-        return self._process
-
-    def _reply(self, seconds: float) -> str:
-        try:
-            return self._replies.get(timeout=seconds)
-        except queue.Empty:
-            return ""
+        return line
 
 
-def _forward(stream: IO[str], replies: "queue.Queue[str]") -> None:
-    try:
-        for line in stream:
-            replies.put(line)
-    except ValueError:  # closed under us
-        pass
-    replies.put("")
+def _serve(seconds: float) -> None:
+    """Be the grader's process: answer each line of [answer, gold] with true or false, or exit after `seconds`.
 
-
-def _serve() -> None:
+    faulthandler's watchdog is a C thread, so it ends the process even while one long C call holds the interpreter.
+    """
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    faulthandler.dump_traceback_later(_START_SECONDS, exit=True, file=nowhere)
     from math_verify import LatexExtractionConfig, parse, verify
 
     logging.disable()
@@ -135,11 +128,15 @@ def _serve() -> None:
         return parse(rf"\boxed{{{text}}}", [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)
 
     parsed(r"\frac{x}{2}")  # the first one builds the grammar
+    faulthandler.cancel_dump_traceback_later()
     print("ready", flush=True)
     for line in sys.stdin:
         answer, gold = json.loads(line)
-        print(json.dumps(bool(verify(parsed(gold), parsed(answer), timeout_seconds=None))), flush=True)
+        faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
+        right = bool(verify(parsed(gold), parsed(answer), timeout_seconds=None))
+        faulthandler.cancel_dump_traceback_later()
+        print(json.dumps(right), flush=True)
 
 
 if __name__ == "__main__":
-    _serve()
+    _serve(float(sys.argv[1]))

@@ -17,7 +17,10 @@ _CLOCK_FACTOR = 5  # the limit is on CPU time, which a busy machine does not use
 
 @dataclass(frozen=True)
 class Outcome:
-    """`status` is passed or failed, or why there is no verdict: time-out, memory, output, import or crash."""
+    """The result of a program's tests.
+
+    `status` is passed or failed, or says why there is no verdict: time-out, memory, output, import or crash.
+    """
 
     status: str
     error: str | None  # the exception that ended the tests
@@ -25,6 +28,7 @@ class Outcome:
 
 
 def run_tests(imports: str, program: str, tests: str, *, seconds: float, megabytes: int) -> Outcome:
+    """Run the three sources in order, as one module, in an empty folder. `seconds` limits the CPU time."""
     with tempfile.TemporaryDirectory(prefix="prmtrain-code-", ignore_cleanup_errors=True) as scratch:
         files = {Path(scratch, "imports"): imports, Path(scratch, "program"): program, Path(scratch, "tests"): tests}
         for file, source in files.items():
@@ -41,7 +45,10 @@ def run_tests(imports: str, program: str, tests: str, *, seconds: float, megabyt
 
 
 def _supervise(arguments: list[str], folder: Path, clock: float) -> tuple[str | None, int, float]:
-    """The harness's verdict (empty if it died, None if it is late), its exit code and its CPU time."""
+    """Run the harness, and kill all that it started. Return its verdict, its exit code and its CPU time.
+
+    The verdict is empty if the harness died, and None if it gave none within `clock` seconds.
+    """
     reading, writing = os.pipe()
     with os.fdopen(reading, "rb", buffering=0) as verdicts, folder.with_name("output").open("wb") as output:
         try:
@@ -69,7 +76,7 @@ def _supervise(arguments: list[str], folder: Path, clock: float) -> tuple[str | 
 
 
 def _environment(folder: Path) -> dict[str, str]:
-    """What Python needs to start, and none of the user's tokens. The order of a set is the same in every run."""
+    """Return what Python needs to start, without the user's secrets, and with the same hash seed in every run."""
     kept = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}
     fixed = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     return kept | fixed | {"HOME": str(folder), "TMPDIR": str(folder)}

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def _limit(seconds: float, memory: int, output: int) -> None:
-    """The time and output limits end the process by a signal, which `except:` in the program cannot catch."""
+    """Limit this process. The time and output limits end it by a signal, which the program's `except:` cannot catch."""
     for kind, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_FSIZE, output), (resource.RLIMIT_AS, memory)):
         try:  # noqa: SIM105 - contextlib is slow to import
             resource.setrlimit(kind, (most, most))
@@ -28,7 +28,7 @@ def _limit(seconds: float, memory: int, output: int) -> None:
 
 
 def _watch(events: list[str]) -> None:
-    """Note a `MemoryError` even if the program catches it, since what follows then comes of our limit."""
+    """Append to `events` at each `MemoryError`, even one that the program catches: our limit decided its result."""
 
     def trace(frame: types.FrameType, event: str, argument: "Any") -> "Any":
         frame.f_trace_lines = False
@@ -40,6 +40,7 @@ def _watch(events: list[str]) -> None:
 
 
 def _run(sources: dict[str, str]) -> str:
+    """Run the sources in one module, and return the verdict, followed by the name of the exception if there is one."""
     module = sys.modules["solution"] = types.ModuleType("solution")
     try:
         for name, source in sources.items():
@@ -58,7 +59,7 @@ def _main(descriptor: str, seconds: str, memory: str, output: str, *files: str) 
     for name in files:
         with open(name, encoding="utf-8") as stream:  # noqa: PTH123 - pathlib is slow to import
             sources[name] = stream.read()
-    if any("random" in source for source in sources.values()):  # some of HumanEval's tests draw their inputs
+    if any("random" in source for source in sources.values()):  # some of HumanEval's tests use random inputs
         import random
 
         random.seed(0)

@@ -1,4 +1,4 @@
-"""Whether a solution ends in the gold answer."""
+"""The outcome of a solution: which final answer it gives, and whether that is the gold answer."""
 
 import re
 
@@ -13,7 +13,10 @@ _NUMBER = re.compile(r"-?\d+(/\d+)?")
 
 
 def stated_answer(text: str, gold: str) -> str | None:
-    """The answer that a solution declares: in its last box, or on its last line after a closing phrase."""
+    """Return the answer that a solution declares: in its last box, or on its last line after a closing phrase.
+
+    Only the form of `gold` is used: if it is a number, the answer's unit is left out.
+    """
     if (answer := boxed(text)) is not None:
         return answer
     *before, rest = _CLOSING.split(text.rstrip())
@@ -26,11 +29,12 @@ def stated_answer(text: str, gold: str) -> str | None:
 
 
 def final_answer(text: str, gold: str) -> str | None:
+    """Return the declared answer or, failing that, a guess such as the solution's last number."""
     return stated_answer(text, gold) or unboxed(text)
 
 
 def is_right(answer: str | None, gold: str, grader: Grader) -> bool | None:
-    """None when the grader ran out of time."""
+    """Return whether the answer equals the gold answer, or None if the grader ran out of time."""
     if answer is None:
         return False
     forms = normal_form(answer), normal_form(gold)

@@ -16,7 +16,8 @@ import transformers as hf
 
 from prmtrain.errors import InputError
 from prmtrain.model.demo import demo_tokenizer
-from prmtrain.policy import Completion, PolicyError, PolicySettings, Prompt, client
+from prmtrain.policy import Completion, PolicyError, PolicySettings, Prompt
+from prmtrain.runtime import http
 from tests.support import stub_server, tiny
 from tests.support.stub_server import FAULTS, KEY, answer, choice
 
@@ -25,7 +26,7 @@ PROMPTS = [Prompt("Add 3."), Prompt("Start with 4. Add 3. What is the result?", 
 
 @pytest.fixture(autouse=True)
 def key_and_short_pauses(monkeypatch):
-    monkeypatch.setattr(client, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(http, "_FIRST_PAUSE", 0.001)
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
 

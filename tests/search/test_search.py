@@ -11,7 +11,7 @@ import time
 import pytest
 
 from prmtrain import PRM
-from prmtrain.policy import client
+from prmtrain.runtime import http
 from tests.support import stub_server, tiny
 from tests.support.stub_server import FAULTS
 
@@ -28,7 +28,7 @@ def adder(prompt, seed):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(client, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(http, "_FIRST_PAUSE", 0.001)
 
 
 @pytest.fixture

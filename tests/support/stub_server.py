@@ -98,7 +98,7 @@ FAULTS = {
     "holds no completion": answer(200, {"choices": [], "key": KEY}),
     "the completion is empty": choice(None),
     "finish_reason: abort": choice("half", "abort"),
-    "closed connection": lambda handler: None,
+    "disconnected": lambda handler: None,
     "more than 0.1 seconds": lambda handler: handler.rfile.read(1),  # until the client hangs up
     "took more than": trickle,
 }
