@@ -2,63 +2,81 @@
 
 import logging
 import os
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, get_args
 
 from prmtrain.cli.options.inputs import add_input_arguments, input_settings, ledger_for
 from prmtrain.cli.options.models import add_model_arguments, load_scorer, saved_prms
 from prmtrain.cli.options.policies import add_policy_options, policy_settings
-from prmtrain.cli.options.search_methods import add_method_arguments, given_methods
-from prmtrain.cli.options.values import above_zero, at_least
+from prmtrain.cli.options.values import above_zero, at_least, flag, number
 from prmtrain.config.recipe import Recipe
 from prmtrain.data.ledger import Ledger, describe_counts
 from prmtrain.data.sources import Listing, list_source
-from prmtrain.errors import InputError
-from prmtrain.evaluation.searches import RECORD
+from prmtrain.errors import InputError, suggest
+from prmtrain.evaluation.searches import RECORD, Vote
 from prmtrain.runtime import launch
-from prmtrain.runtime.digests import weights_digest
-from prmtrain.runtime.files import open_output, user_path, write_row
-from prmtrain.search.methods import BestOfN, Method, Single
-from prmtrain.search.steps import BOUNDARIES
+from prmtrain.runtime.digests import digest, weights_digest
+from prmtrain.runtime.files import open_output, output_path, user_path, write_row
+from prmtrain.search.methods import THRESHOLDS, Beam, BestOfN, Greedy, Majority, Method, Single
+from prmtrain.search.problems import BOUNDARIES, AnswerChecker
 from prmtrain.types import AGGREGATES
 
 if TYPE_CHECKING:
-    from prmtrain.search.batch import Scorer
+    from prmtrain.search.run import LoadScorer
 
 logger = logging.getLogger(__name__)
 
 CACHE_TOKENS = 32_768
 _KEYS = ("packing", *(f"model.{key}" for key in ("dtype", "revision", "attn_implementation", "trust_remote_code")))
 _NEED_A_MODEL = ("aggregate", "cache_tokens", "model_format", "instruction", "server")
+_METHODS: dict[str, type[Method]] = {method.name: method for method in (Greedy, Beam, BestOfN, Majority, Single)}
+# These need no PRM. Each is best-of-N with some of its fields fixed.
+_BASELINES: dict[str, dict[str, Any]] = {"majority": {"vote": "plain"}, "single": {"vote": "plain", "samples": 1}}
+_FIELDS = {name: {each.name for each in fields(_METHODS[name])} - {*_BASELINES.get(name, ())} for name in _METHODS}
 
 
 def configure(parser: ArgumentParser) -> None:
     add_input_arguments(parser, _KEYS)
     add = parser.add_argument
     add("--output", metavar="FILE", help="where to write, so that a killed run continues (default: standard output)")
-    add("--samples-output", metavar="FILE", help="write every whole sample here too, for `eval` and `select`")
+    add("--samples-output", metavar="FILE", help="write every complete sample here too, for `eval` and `select`")
     add("--report", metavar="FILE", help="write an HTML page of accuracy against tokens, and of search trees")
-    add("--seed", type=int, default=0, metavar="N", help="decides all that is drawn at random (default: 0)")
+    add("--seed", type=int, default=0, metavar="N", help="the seed of all sampling (default: 0)")
     add("--separator", choices=BOUNDARIES, help="what ends a step (default: blank-line, or code-line for code)")
-    add(
-        "--test-time-limit", type=above_zero, default=10.0, metavar="SECONDS", help="of a program's tests (default: 10)"
-    )
-    add("--memory-limit", type=at_least(64), default=1024, metavar="MIB", help="of a program's tests (default: 1024)")
+    add("--test-time-limit", type=above_zero, default=10.0, metavar="SECONDS", help="for code's tests (default: 10)")
+    add("--memory-limit", type=at_least(64), default=1024, metavar="MIB", help="for code's tests (default: 1024)")
 
-    add_method_arguments(parser)
+    _add_method_arguments(parser)
     add = parser.add_argument_group("the PRM").add_argument
     add("--model", help="a trained or a published PRM: a folder or a Hub id. The baselines need none")
     add("--aggregate", choices=list(AGGREGATES), help="step scores to one score (default: the model's, usually min)")
-    add(
-        "--cache-tokens",
-        type=at_least(0),
-        metavar="N",
-        help=f"whose keys and values are kept (default: {CACHE_TOKENS})",
-    )
+    add("--cache-tokens", type=at_least(0), metavar="N", help=f"the size of its KV cache (default: {CACHE_TOKENS})")
     add_model_arguments(parser)
     add_policy_options(parser, required=True)
+
+
+def _add_method_arguments(parser: ArgumentParser) -> None:
+    """Add a flag for each field of the methods. Its help names the methods that have the field, and its default."""
+    add = parser.add_argument_group("the method").add_argument
+    methods = f"some of {', '.join(_METHODS)} (default: greedy)"
+    add("--method", type=_several(_method_name), action="extend", metavar="M,...", help=methods)
+    low, high = THRESHOLDS
+    flags: dict[str, tuple[Callable[[str], Any], str, str]] = {
+        "bandwidth": (_several(at_least(1)), "B,...", "the candidates after a step; each value is a run"),
+        "iterations": (at_least(1), "N", "the candidates in all"),
+        "thresholds": (_thresholds, "LOW,HIGH", "a score below LOW is negative, and from HIGH on positive"),
+        "beams": (at_least(1), "N", "the solutions that are kept"),
+        "max_steps": (at_least(1), "N", "the steps that are searched"),
+        "samples": (at_least(1), "N", "the solutions that are sampled"),
+    }
+    for key, (parse, metavar, text) in flags.items():
+        users = [name for name in _METHODS if key in _FIELDS[name]]
+        default = getattr(_METHODS[users[0]], key) or f"{low},{high}, or the likeliest of a PRM's three classes"
+        add(flag(key), type=parse, metavar=metavar, help=f"{', '.join(users)}: {text} (default: {default})")
+    add("--vote", choices=get_args(Vote), help="best-of-n: the best score (default), or a plain or score-weighted vote")
 
 
 def run(arguments: Namespace) -> None:
@@ -69,12 +87,11 @@ def run(arguments: Namespace) -> None:
 
 def _search(arguments: Namespace, settings: Recipe, ledger: Ledger) -> None:
     from prmtrain.evaluation.report.searches import SearchReport
-    from prmtrain.search.problems import Judge
     from prmtrain.search.read import read_problems
     from prmtrain.search.results import sample_rows
-    from prmtrain.search.run import Plan, searching
+    from prmtrain.search.run import SearchSettings, searching
 
-    methods, counts = given_methods(arguments), ledger.counts
+    methods, counts = _given_methods(arguments), ledger.counts
     _check(arguments, methods)
     listing = list_source(settings.data.train[0])
     _check_outputs(arguments, listing)
@@ -84,13 +101,11 @@ def _search(arguments: Namespace, settings: Recipe, ledger: Ledger) -> None:
     if not policy.temperature and any(not isinstance(method, Single) for method in methods):
         logger.warning("At temperature 0, all the candidates after a step are the same.")
     model, load = _scorer(arguments, settings)
-    judge = Judge(arguments.test_time_limit, arguments.memory_limit)
-    plan = Plan(
-        methods=methods, policy=policy, model=model, aggregate=arguments.aggregate, seed=arguments.seed, judge=judge
-    )
+    checker = AnswerChecker(arguments.test_time_limit, arguments.memory_limit)
+    search = SearchSettings(methods, policy, model, arguments.aggregate, arguments.seed, checker)
     report = SearchReport()
     with ExitStack() as stack:
-        results = stack.enter_context(searching(problems, plan, load, ledger, output=arguments.output))
+        results = stack.enter_context(searching(problems, search, load, ledger, arguments.output))
         output = stack.enter_context(open_output(arguments.output))
         samples = arguments.samples_output and stack.enter_context(open_output(arguments.samples_output))
         for rows in results:
@@ -98,8 +113,9 @@ def _search(arguments: Namespace, settings: Recipe, ledger: Ledger) -> None:
             for row in rows:
                 write_row(output, row)
             output.flush()
-            for row in sample_rows(max(rows, key=lambda row: len(row[RECORD].get("samples", ())))) if samples else ():
-                write_row(samples, row)
+            if samples:  # the methods share their samples, so the largest set holds the others
+                for row in sample_rows(max(rows, key=lambda row: len(row[RECORD].get("samples", ())))):
+                    write_row(samples, row)
         if not counts["problems"]:
             raise InputError(f"{arguments.input} has no problem that the policy can read.")
         counts.update(report.counts)
@@ -108,17 +124,16 @@ def _search(arguments: Namespace, settings: Recipe, ledger: Ledger) -> None:
     logger.info("%s", f"{report.as_text()}\nFinished ({describe_counts(counts)}).".lstrip())
 
 
-def _scorer(arguments: Namespace, settings: Recipe) -> tuple[dict[str, Any] | None, Callable[[], "Scorer | None"]]:
-    """What tells the PRM from another, and how to load it."""
+def _scorer(arguments: Namespace, settings: Recipe) -> tuple[dict[str, Any] | None, "LoadScorer"]:
+    """Return what identifies the PRM, and a function that loads it once the progress file has been checked."""
     if arguments.model is None:
         return None, lambda: None
-    from prmtrain.runtime.digests import digest
     from prmtrain.scoring.cached import CachedScorer
 
     (saved,) = saved_prms([arguments.model], arguments, settings.model)
     tokens = CACHE_TOKENS if arguments.cache_tokens is None else arguments.cache_tokens
 
-    def load() -> "Scorer":
+    def load() -> CachedScorer:
         return CachedScorer(saved, load_scorer(saved, arguments, settings), tokens)
 
     reading = [saved.spec.model_dump(mode="json"), settings.model.revision, settings.model.dtype]
@@ -126,23 +141,56 @@ def _scorer(arguments: Namespace, settings: Recipe) -> tuple[dict[str, Any] | No
 
 
 def _check(arguments: Namespace, methods: list[Method]) -> None:
+    """Refuse a launcher, and flags that would have no effect."""
     if launch.size() > 1:
         raise InputError("`search` runs in one process. Start it without a launcher.")
     if arguments.model is None and (idle := [key for key in _NEED_A_MODEL if getattr(arguments, key) is not None]):
-        raise InputError(f"--{idle[0].replace('_', '-')} has no effect without --model.")
+        raise InputError(f"{flag(idle[0])} has no effect without --model.")
     if arguments.samples_output and not any(isinstance(method, BestOfN) for method in methods):
         raise InputError("--samples-output needs whole samples: add best-of-n, majority or single to --method.")
 
 
 def _check_outputs(arguments: Namespace, listing: Listing) -> None:
-    """Before the work, which may take days."""
+    """Refuse an output that is a folder, the input or another output, before work that may take days."""
     taken = {str(table.file.resolve()): "INPUT" for table in listing.tables if table.file}
-    for flag in ("--output", "--samples-output", "--report", "--rejects"):
-        given = getattr(arguments, flag[2:].replace("-", "_"))
-        if given is None and flag != "--output":
+    for key in ("output", "samples_output", "report", "rejects"):
+        given, name = getattr(arguments, key), flag(key)
+        if given is None and key != "output":
             continue
-        if (given := given or "-").endswith("/") or user_path(given).is_dir():
-            raise InputError(f"cannot write {given}: it is a folder. Name a file.")
-        place = given if given == "-" else str(user_path(given).resolve())
-        if place != os.devnull and taken.setdefault(place, flag) != flag:
-            raise InputError(f"{taken[place]} and {flag} are the same file. Choose another for {flag}.")
+        place = "-" if not given or given == "-" else str(output_path(given).resolve())
+        if place != os.devnull and taken.setdefault(place, name) != name:
+            raise InputError(f"{taken[place]} and {name} are the same file. Choose another for {name}.")
+
+
+def _given_methods(arguments: Namespace) -> list[Method]:
+    """Return the methods to run, one for each bandwidth. A flag that none of them reads is an error."""
+    names = list(dict.fromkeys(arguments.method or ["greedy"]))
+    given = {key: value for key in set().union(*_FIELDS.values()) if (value := getattr(arguments, key)) is not None}
+    if idle := sorted(given.keys() - set().union(*(_FIELDS[name] for name in names))):
+        raise InputError(f"{flag(idle[0])} has no effect with --method {','.join(names)}.")
+    if arguments.model is None and (guided := [name for name in names if name not in _BASELINES]):
+        raise InputError(f"--method {guided[0]} needs a PRM. Name one with --model.")
+    methods: list[Method] = []
+    for name in names:
+        own = {key: given[key] for key in _FIELDS[name] & given.keys()} | _BASELINES.get(name, {})
+        runs = [own | {"bandwidth": each} for each in dict.fromkeys(own["bandwidth"])] if "bandwidth" in own else [own]
+        methods += [_METHODS[name](**each) for each in runs]
+    return methods
+
+
+def _several(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    """Return an argparse type for a list of values that commas separate."""
+    return lambda text: [parse(word.strip()) for word in text.split(",")]
+
+
+def _method_name(name: str) -> str:
+    if name not in _METHODS:
+        raise ArgumentTypeError(f"{name!r} is not one of {', '.join(_METHODS)}.{suggest(name, _METHODS)}")
+    return name
+
+
+def _thresholds(text: str) -> tuple[float, float]:
+    values = _several(number("from 0 to 1", lambda value: 0 <= value <= 1))(text)
+    if len(values) != 2 or values[0] > values[1]:
+        raise ArgumentTypeError(f"{text!r} is not two numbers, the lower first, such as 0.3,0.7")
+    return values[0], values[1]

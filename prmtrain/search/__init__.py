@@ -1,1 +1,5 @@
-"""Letting a PRM steer a policy. A method grows one problem's tree; `batch.py` advances many together."""
+"""Search: a PRM steers a policy towards a solution.
+
+`read.py` reads the problems of `problems.py`. A method of `methods.py` grows one problem's tree, and `batch.py`
+advances many together. `results.py` makes a row of each finished search, and `run.py` ties these together.
+"""

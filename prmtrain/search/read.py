@@ -1,4 +1,4 @@
-"""The problems of a source: bare ones as in GSM8K and MATH, HumanEval's and MBPP's, or those of a file of solutions."""
+"""Reading problems to solve: bare ones as in GSM8K and MATH, HumanEval's and MBPP's, or those of solutions."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -11,15 +11,15 @@ from prmtrain.data.read import Parser, each_row
 from prmtrain.data.rows import Row, peek
 from prmtrain.data.sources import Listing
 from prmtrain.errors import InputError
-from prmtrain.search.problems import Problem, Program
-from prmtrain.search.steps import BOUNDARIES, Boundary
+from prmtrain.search.problems import BOUNDARIES, Boundary, CodeProblem, SearchProblem
 from prmtrain.types import Trace
 
 
-def read_problems(listing: Listing, ledger: Ledger, boundary: Boundary | None) -> list[Problem]:
+def read_problems(listing: Listing, ledger: Ledger, boundary: Boundary | None) -> list[SearchProblem]:
+    """Return a source's problems. Each file's kind is told from its first row; `boundary` overrides the default."""
     source, parser, usual = listing.source, Parser(listing, ledger), BOUNDARIES["blank-line"]
-    problems: list[Problem] = []
-    solved: dict[tuple[str, str | None], Problem] = {}
+    problems: list[SearchProblem] = []
+    solved: dict[tuple[str, str | None], SearchProblem] = {}
     for table in listing.open(ledger):
         first = peek(table.rows())[0]
         if {*map(fold, first), *(source.columns or ())} & {"canonical_solution", "entry_point", "test_list"}:
@@ -38,15 +38,15 @@ def read_problems(listing: Listing, ledger: Ledger, boundary: Boundary | None) -
     return problems
 
 
-def _question(names: Names, boundary: Boundary, row: Row) -> Problem:
+def _question(names: Names, boundary: Boundary, row: Row) -> SearchProblem:
     row = names.problem_row(row)
     given = bare_problem(row.fields)
-    return Problem(row_id(row), given.text, boundary, given.gold_answer or None, given.extra, row.origin)
+    return SearchProblem(row_id(row), given.text, boundary, given.gold_answer or None, given.extra, row.origin)
 
 
-def _program(names: Names, row: Row) -> Program:
+def _program(names: Names, row: Row) -> CodeProblem:
     given = code.read_problem((row := names.standard(row)).fields)
-    return Program(
+    return CodeProblem(
         code.program_id(row),
         given.text,
         BOUNDARIES["code-line"],
@@ -58,8 +58,8 @@ def _program(names: Names, row: Row) -> Program:
     )
 
 
-def _posed(traces: Iterable[Trace], boundary: Boundary, ledger: Ledger) -> Iterator[Problem]:
-    """A solution's other fields describe it and not its problem, so they are left behind with it."""
+def _posed(traces: Iterable[Trace], boundary: Boundary, ledger: Ledger) -> Iterator[SearchProblem]:
+    """Yield the problem of each solution. The other fields describe the solution, so they are left out."""
     for trace in traces:
         ledger.count("solutions_set_aside")
-        yield Problem(trace.id or 0, trace.problem, boundary, gold_of(trace), origin=trace.origin)
+        yield SearchProblem(trace.id or 0, trace.problem, boundary, gold_of(trace), origin=trace.origin)

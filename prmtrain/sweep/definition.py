@@ -1,4 +1,4 @@
-"""A sweep file, in W&B's format, and the recipe that it varies."""
+"""Reading and checking a sweep file, which is in W&B's format, and the recipe that it varies."""
 
 import logging
 import os
@@ -24,21 +24,24 @@ _SET_BY_THE_SWEEP = ("train.output_dir", "train.resume")
 
 
 class Metric(Section):
+    """What trials are ranked by. The sweep ends early once a trial reaches `target`."""
+
     name: str = "eval/loss"
     goal: Literal["minimize", "maximize"] = "minimize"
     target: float | None = None
 
     @property
     def key(self) -> str:
-        """Its name in `metrics.json`."""
+        """The metric's name in `metrics.json`."""
         return self.name.replace("/", "_")
 
-    def merit(self, value: float) -> float:
+    def signed(self, value: float) -> float:
+        """Return the value with its sign chosen so that higher is better."""
         return value if self.goal == "maximize" else -value
 
 
 class EarlyTerminate(Section):
-    """An iteration is one evaluation, or one logged loss for a sweep over the training loss."""
+    """When to prune poor trials. An iteration is one evaluation, or one logged loss in a sweep over `train_loss`."""
 
     type: Literal["hyperband"]
     min_iter: PositiveInt | None = None
@@ -49,12 +52,15 @@ class EarlyTerminate(Section):
 
     @property
     def first_rung(self) -> int | None:
+        """The iteration at which trials are first compared, or None if the settings do not give one."""
         if self.max_iter and self.s and not self.min_iter:
             return max(self.max_iter // int(self.eta**self.s), 1)
         return self.min_iter
 
 
 class Sweep(Section):
+    """A sweep file. `parameters` is by dotted recipe key."""
+
     method: Literal["grid", "random", "bayes"]
     parameters: dict[str, Parameter]
     metric: Metric = Metric()
@@ -69,17 +75,18 @@ class Sweep(Section):
     entity: str | None = None
     controller: Any = None
 
-    def search(self) -> dict[str, Any]:
-        """All that decides which trials are run, and how they are ranked."""
+    def search_settings(self) -> dict[str, Any]:
+        """Return all that decides which trials are run and how they are ranked. It is stored in `sweep.json`."""
         parts = {"method": True, "parameters": True, "metric": {"name", "goal"}, "early_terminate": True}
         values = self.model_dump(mode="json", include=parts, exclude_unset=True)  # type: ignore[arg-type]
         return values | ({"the grid's order": list(self.parameters)} if self.method == "grid" else {})
 
 
 def load_sweep(name: str) -> Sweep:
+    """Read and check a sweep file, given as a path or as the name of a shipped recipe."""
     values = read_yaml(find_recipe(name, SWEEP_FILE))
     if not isinstance(values.get("parameters"), dict) or not values["parameters"]:
-        raise InputError(f"{name}: `parameters` must map recipe keys to what they are drawn from.")
+        raise InputError(f"{name}: `parameters` must map recipe keys to their values or distributions.")
     refuse_secrets(values, name)
     parameters: dict[str, Parameter] = {}
     for key, parameter in _parameters(values["parameters"], "", name):
@@ -87,10 +94,8 @@ def load_sweep(name: str) -> Sweep:
             raise InputError(f"{name}: {key} is among the parameters twice, once inside a group.")
     sweep = validate(Sweep, values | {"parameters": parameters}, name)
     if sweep.metric.key not in _METRICS:
-        raise InputError(
-            f"{name}: a run does not measure {sweep.metric.name!r}.{suggest(sweep.metric.key, _METRICS)} "
-            f"Choose from {', '.join(_METRICS)}."
-        )
+        advice = f"{suggest(sweep.metric.key, _METRICS)} Choose from {', '.join(_METRICS)}."
+        raise InputError(f"{name}: a run does not measure {sweep.metric.name!r}.{advice}")
     if sweep.metric.goal == "minimize" and sweep.metric.key.startswith(("eval_step_auroc", "eval_accuracy")):
         logger.warning("This sweep looks for the lowest %s. Set metric.goal: maximize.", sweep.metric.name)
     if sweep.early_terminate is not None and sweep.early_terminate.first_rung is None:
@@ -104,7 +109,10 @@ def load_sweep(name: str) -> Sweep:
 
 
 def base_recipe(sweep: Sweep, recipe: str | None, overrides: Sequence[str]) -> dict[str, Any]:
-    """The values that every trial starts from. A wrong key is an error here; a wrong value only fails its trial."""
+    """Return the recipe that every trial starts from.
+
+    A swept key that does not exist is an error here. A wrong value only fails its own trial.
+    """
     named, fixed = _from_command(sweep.command)
     if recipe is None and named is None and not fixed and not overrides:
         raise InputError("the sweep has no base recipe. Give --recipe, or a `command` with `train RECIPE` in it.")
@@ -136,7 +144,7 @@ def base_recipe(sweep: Sweep, recipe: str | None, overrides: Sequence[str]) -> d
 
 
 def _from_command(command: Sequence[str]) -> tuple[str | None, list[str]]:
-    """The recipe and the overrides that follow `train`, as W&B's agent would pass them."""
+    """Return the recipe and the overrides that follow `train` in the command, as W&B's agent would pass them."""
     if "train" not in command:
         if "sft" in command:
             raise InputError("`prmtrain sweep` runs `train` only. Sweep `sft` under `wandb agent`.")
@@ -151,7 +159,7 @@ def _from_command(command: Sequence[str]) -> tuple[str | None, list[str]]:
 
 
 def _parameters(values: dict[Any, Any], prefix: str, origin: str) -> Iterator[tuple[str, Parameter]]:
-    """W&B nests a group's members under its own `parameters`."""
+    """Yield each parameter with its dotted key. W&B nests a group's members under its own `parameters`."""
     for name, entry in values.items():
         key = f"{prefix}{name}"
         if not isinstance(entry, dict):

@@ -1,4 +1,8 @@
-"""A parameter of a W&B sweep. Every distribution but a plain list is a function of one number from 0 to 1."""
+"""A parameter of a W&B sweep, and its distribution.
+
+Every distribution but a plain list is sampled through its quantile function. So the sampler only has to choose an
+index, or a number from 0 to 1.
+"""
 
 import math
 from bisect import bisect_right
@@ -31,10 +35,12 @@ Distribution = Literal[
 MOST_GRID_VALUES = 100_000
 _LARGEST_EXPONENT = 700
 _LARGEST_BOUND = 1e300
-_MOST_SIGMAS = 6  # `at` goes no further into a tail
+_MOST_SIGMAS = 6  # `quantile` goes no further into a tail
 
 
 class Parameter(Section):
+    """One entry of a sweep file's `parameters`, with W&B's keys."""
+
     distribution: Distribution | None = None
     value: Any = None
     values: list[Any] | None = Field(default=None, min_length=1)
@@ -47,6 +53,7 @@ class Parameter(Section):
 
     @property
     def kind(self) -> str:
+        """The name of the distribution. If none is given, it is inferred from the other keys, as W&B does."""
         if self.distribution is not None:
             return self.distribution.removesuffix("_w_probabilities")
         if "value" in self.model_fields_set:
@@ -58,9 +65,8 @@ class Parameter(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         kind, given = self.kind, self.model_fields_set - {"distribution"}
-        needed = {"constant": {"value"}, "categorical": {"values"}}.get(
-            kind, set() if "normal" in kind else {"min", "max"}
-        )
+        bounds = set() if "normal" in kind else {"min", "max"}
+        needed = {"constant": {"value"}, "categorical": {"values"}}.get(kind, bounds)
         optional = {"probabilities"} if kind == "categorical" else {"mu", "sigma"} if "normal" in kind else set()
         if missing := {key for key in needed if key not in given or (key != "value" and getattr(self, key) is None)}:
             raise ValueError(f"a {kind} parameter needs {' and '.join(sorted(missing))}.")
@@ -72,7 +78,8 @@ class Parameter(Section):
         if kind.endswith("log_normal") and self.mu + _MOST_SIGMAS * self.sigma > _LARGEST_EXPONENT:
             raise ValueError(f"{kind} reads mu and sigma as those of the natural logarithm; these are too large.")
         if self.min is not None and self.max is not None:
-            if max(-self.min, self.max, self.q) > _LARGEST_BOUND:
+            size = max(-self.min, self.max)
+            if max(size, self.q) > _LARGEST_BOUND:
                 raise ValueError("min, max or q is too large.")
             if self.min > self.max:
                 raise ValueError("min is above max.")
@@ -80,31 +87,34 @@ class Parameter(Section):
                 raise ValueError("int_uniform needs whole numbers for min and max.")
             if kind.endswith("_values") and self.min <= 0:
                 raise ValueError(f"{kind} needs a min above 0.")
-            if kind.endswith("log_uniform") and (
-                0 < self.min < self.max < 1 or max(-self.min, self.max) > _LARGEST_EXPONENT
-            ):
+            if kind.endswith("log_uniform") and (0 < self.min < self.max < 1 or size > _LARGEST_EXPONENT):
                 raise ValueError(f"{kind} reads min and max as natural logarithms. For the values, use {kind}_values.")
         return self
 
     @property
     def choices(self) -> list[Any] | None:
-        """The values, if they have no order and are equally likely."""
+        """The values, if they have no order and are equally likely; else None."""
         return [self.value] if self.kind == "constant" else None if self.probabilities else self.values
 
     @property
     def steps(self) -> float:
-        """From min to max, where the values are evenly spaced; else 0."""
+        """The number of steps from min to max, if the values are evenly spaced; else 0."""
         return ((self.max or 0) - (self.min or 0)) / self.q if self.kind in ("int_uniform", "q_uniform") else 0
 
     def grid(self) -> list[Any] | None:
+        """Return every value, or None if the distribution is continuous."""
         if self.kind not in ("int_uniform", "q_uniform"):
             return self.choices or self.values
         assert self.min is not None
         steps = range(math.floor(self.steps + 1e-9) + 1)
-        return [_tidy(self.min + step * self.q, whole=self.min % 1 == self.q % 1 == 0) for step in steps]
+        return [_rounded(self.min + step * self.q, integer=self.min % 1 == self.q % 1 == 0) for step in steps]
 
-    def at(self, share: float) -> Any:
-        """The value below which this share of the distribution lies."""
+    def value_of(self, sampled: Any) -> Any:
+        """Return the value for what the sampler chose: an index into `choices`, or else a number from 0 to 1."""
+        return self.choices[sampled] if self.choices else self.quantile(sampled)
+
+    def quantile(self, share: float) -> Any:
+        """Return the value below which this share of the distribution lies."""
         share = min(max(share, 1e-9), 1 - 1e-9)
         if self.values is not None and self.probabilities is not None:
             return self.values[bisect_right([*accumulate(self.probabilities)][:-1], share)]
@@ -117,8 +127,9 @@ class Parameter(Section):
             low, high = -high, -low
         value = NormalDist(self.mu, self.sigma).inv_cdf(share) if "normal" in kind else low + share * (high - low)
         value = math.exp(value) if "log" in kind else value
-        return _tidy(round(value / self.q) * self.q, whole=self.q % 1 == 0) if kind.startswith("q_") else value
+        return _rounded(round(value / self.q) * self.q, integer=self.q % 1 == 0) if kind.startswith("q_") else value
 
 
-def _tidy(value: float, *, whole: bool) -> float:
-    return round(value) if whole else float(f"{value:.12g}")
+def _rounded(value: float, *, integer: bool) -> float:
+    """Remove the error of floating-point arithmetic, so that 3 steps of 0.1 are 0.3."""
+    return round(value) if integer else float(f"{value:.12g}")

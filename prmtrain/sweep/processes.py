@@ -1,4 +1,4 @@
-"""Starting a trial's process, and reading what it leaves."""
+"""Starting a trial's process, and reading its logs."""
 
 import ctypes
 import json
@@ -25,11 +25,14 @@ _PR_SET_PDEATHSIG = 1
 
 @dataclass(frozen=True)
 class Launcher:
+    """How trials are started: under which configuration of accelerate, if any, and on which GPUs."""
+
     config: Path | None
     slots: list[str | None]  # the GPUs of each trial that can run at a time
 
     @classmethod
     def from_options(cls, config: str | None, gpus: str | None, per_trial: int) -> Self:
+        """Check the values of --launch, --gpus and --gpus-per-trial, and return their launcher."""
         bundled = {path.stem: path for path in sorted(bundled_folder("configs").glob("*.yaml"))}
         path = None if config is None else user_path(config) if user_path(config).is_file() else bundled.get(config)
         if config is not None and path is None:
@@ -44,6 +47,7 @@ class Launcher:
         return cls(path, [",".join(names[at : at + per_trial]) for at in range(0, len(names), per_trial)])
 
     def start(self, folder: Path, trial: Trial, slot: str | None) -> subprocess.Popen[bytes]:
+        """Start `prmtrain train` for a trial, which resumes from its checkpoint if it has one."""
         command, environment = [sys.executable, "-m"], dict(os.environ)
         environment.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # seconds to save after SIGTERM
         if self.config is not None and not self._is_one_plain_process(slot):
@@ -68,14 +72,17 @@ class Launcher:
             )
 
     def _is_one_plain_process(self, slot: str | None) -> bool:
-        """accelerate would refuse DDP on one GPU, and gives a lone process only 5 seconds to save."""
+        """Return whether the trial is one process, and so is better started without accelerate.
+
+        accelerate would refuse DDP on one GPU, and gives a lone process only 5 seconds to save.
+        """
         assert self.config is not None
         kind = read_yaml(self.config).get("distributed_type")
         return kind == "NO" or (kind == "MULTI_GPU" and slot is not None and "," not in slot)
 
 
 def was_killed(folder: Path, trial: Trial, code: int) -> bool:
-    """By a signal from outside, itself or one of its ranks."""
+    """Return whether the trial's process, or one of its ranks, was ended by a signal from outside."""
     return code < 0 or "Signal 9 (SIGKILL)" in log_of(folder, trial).read_text(errors="replace")[-4000:]
 
 
@@ -84,7 +91,7 @@ def log_of(folder: Path, trial: Trial) -> Path:
 
 
 def history(folder: Path, trial: Trial, metric: str) -> list[float]:
-    """The metric at each step at which the trial has logged it so far."""
+    """Return the metric at each step at which the trial has logged it so far."""
     name, path = {"train_loss": "loss"}.get(metric, metric), folder / trial.name / LOG_FILE
     by_step: dict[int, float] = {}
     for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else ():  # the last may be half written
@@ -94,6 +101,7 @@ def history(folder: Path, trial: Trial, metric: str) -> list[float]:
 
 
 def last_error(folder: Path, trial: Trial, code: int) -> str:
+    """Return the line of a failed trial's log that best says why it failed."""
     if code < 0:
         return f"killed by {signal.Signals(-code).name}"
     lines = log_of(folder, trial).read_text(errors="replace").strip().splitlines()
@@ -103,5 +111,5 @@ def last_error(folder: Path, trial: Trial, code: int) -> str:
 
 
 def _stop_with_parent() -> None:
-    """A trial whose sweep is killed gets SIGTERM, so it saves and frees its GPUs."""
+    """Have Linux send this process SIGTERM when the sweep dies, so that the trial saves and frees its GPUs."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

@@ -36,7 +36,7 @@ def run_sweep(
     seed: int,
     retry_failed: bool,
 ) -> str | None:
-    """The ranked table, or None if the sweep was stopped first."""
+    """Run or continue the sweep in `folder`. Return the ranked table, or None if SIGTERM stopped the sweep first."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give a folder as --output-dir.")
     count = count or sweep.run_cap
@@ -44,24 +44,27 @@ def run_sweep(
         count = min(count or search.grid_size(sweep), search.grid_size(sweep))
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder, f"another sweep is running in {folder}."), _sigterm() as stop:
-        study = Study.open(folder, {"search": sweep.search(), "recipe": recipe, "seed": seed})
+        study = Study.open(folder, {"search": sweep.search_settings(), "recipe": recipe, "seed": seed})
         for trial in study.trials:
             if trial.state == "failed" and (retry_failed or trial.killed):
                 trial.state, trial.error, trial.killed = "running", None, False
         study.save()
         write_yaml(folder / processes.BASE_FILE, recipe, "# What every trial of this sweep starts from.\n")
-        _Loop(sweep, study, launcher, count or _DEFAULT_COUNT, seed).run(stop)
+        _Scheduler(sweep, study, launcher, count or _DEFAULT_COUNT, seed).run(stop)
         if stop.is_set():
             logger.warning("Stopped. The same command continues the sweep.")
             return None
         return write_report(sweep, study)
 
 
-class _Loop:
+class _Scheduler:
+    """Starts a trial in each free slot and follows the running ones, until none is left."""
+
     def __init__(self, sweep: Sweep, study: Study, launcher: Launcher, count: int, seed: int) -> None:
-        self._sweep, self._study, self._launcher, self._count, self._seed = sweep, study, launcher, count, seed
-        self._waiting = [trial for trial in study.trials if trial.state == "running"]
-        self._busy: dict[str | None, tuple[Trial, subprocess.Popen[bytes]]] = {}
+        self._sweep, self._study, self._launcher = sweep, study, launcher
+        self._count, self._seed = count, seed
+        self._waiting = [trial for trial in study.trials if trial.state == "running"]  # to be continued
+        self._busy: dict[str | None, tuple[Trial, subprocess.Popen[bytes]]] = {}  # by slot
 
     def run(self, stop: threading.Event) -> None:
         try:
@@ -82,11 +85,12 @@ class _Loop:
                 process.wait()
 
     def _next(self) -> Trial | None:
+        """Return the trial to start next, or None once there are enough or one has reached the target."""
         if self._waiting:
             return self._waiting.pop(0)
         trials, metric = self._study.trials, self._sweep.metric
         values = [trial.value for trial in trials if trial.state == "complete" and trial.value is not None]
-        reached = metric.target is not None and any(metric.merit(v) >= metric.merit(metric.target) for v in values)
+        reached = metric.target is not None and any(metric.signed(v) >= metric.signed(metric.target) for v in values)
         if reached or len(trials) >= self._count:
             return None
         trials.append(search.next_trial(self._sweep, trials, self._seed))
@@ -99,7 +103,7 @@ class _Loop:
         self._busy[slot] = trial, self._launcher.start(self._study.folder, trial, slot)
 
     def _follow(self, trial: Trial, process: subprocess.Popen[bytes]) -> bool:
-        """Take note of the trial's progress, and say whether its process is still running."""
+        """Record the trial's progress, and prune it if it is poor. Return whether its process is still running."""
         code = process.poll()
         if trial.state == "pruned":
             return code is None
@@ -118,6 +122,7 @@ class _Loop:
         return code is None
 
     def _record(self, trial: Trial, code: int) -> None:
+        """Record how a trial ended, from its exit code and its metrics."""
         folder, metric = self._study.folder, self._sweep.metric
         path = folder / trial.name / METRICS_FILE
         if code == 0 and not path.exists():  # someone stopped it, and it saved
@@ -135,6 +140,7 @@ class _Loop:
 
 @contextmanager
 def _sigterm() -> Iterator[threading.Event]:
+    """Yield an event that SIGTERM sets, in place of ending the process."""
     stop = threading.Event()
     before = signal.signal(signal.SIGTERM, lambda *_: stop.set())
     try:

@@ -24,6 +24,7 @@ def grid_size(sweep: Sweep) -> int:
 
 
 def next_trial(sweep: Sweep, earlier: Sequence[Trial], seed: int) -> Trial:
+    """Choose the next trial's parameters. The choice depends only on the seed and on the earlier trials."""
     number = len(earlier)
     if sweep.method == "grid":
         return Trial(number, _grid_point(sweep, number), {})
@@ -38,17 +39,14 @@ def next_trial(sweep: Sweep, earlier: Sequence[Trial], seed: int) -> Trial:
     study = optuna.create_study(direction="maximize", sampler=sampler)
     for trial in earlier:
         if trial.state != "running":  # one that failed or was pruned counts as the worst, so that its region is left
-            merit = (
-                sweep.metric.merit(trial.value) if trial.state == "complete" and trial.value is not None else -math.inf
-            )
-            study.add_trial(optuna.trial.create_trial(params=trial.draws, distributions=space, value=merit))
+            value = sweep.metric.signed(trial.value or 0) if trial.state == "complete" else -math.inf
+            study.add_trial(optuna.trial.create_trial(params=trial.draws, distributions=space, value=value))
     draws = study.ask(space).params
-    values = {key: p.choices[draws[key]] if p.choices else p.at(draws[key]) for key, p in sweep.parameters.items()}
-    return Trial(number, values, draws)
+    return Trial(number, {key: parameter.value_of(draws[key]) for key, parameter in sweep.parameters.items()}, draws)
 
 
 def should_prune(sweep: Sweep, trial: Trial, others: Sequence[Trial]) -> bool:
-    """Successive halving: at each rung, a trial goes on only if it is among the best 1 / eta to have got there."""
+    """Return whether to stop a trial. By successive halving, it goes on from a rung only among the best 1 / eta."""
     if (rule := sweep.early_terminate) is None or rule.first_rung is None:
         return False
     pruner = optuna.pruners.SuccessiveHalvingPruner(min_resource=rule.first_rung, reduction_factor=rule.eta)
@@ -56,13 +54,14 @@ def should_prune(sweep: Sweep, trial: Trial, others: Sequence[Trial]) -> bool:
     for replayed in [*(other for other in others if other is not trial), trial]:
         twin, pruned = study.ask(), False
         for iteration, value in enumerate(replayed.history, 1):
-            twin.report(sweep.metric.merit(value), iteration)
+            twin.report(sweep.metric.signed(value), iteration)
             pruned = twin.should_prune()
         study.tell(twin, state=TrialState.PRUNED)
     return pruned
 
 
 def _grid_point(sweep: Sweep, number: int) -> dict[str, Any]:
+    """Return the grid's point with this number, where the last parameter varies fastest."""
     point = {}
     for key, parameter in reversed(sweep.parameters.items()):
         values = parameter.grid() or []

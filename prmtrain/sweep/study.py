@@ -1,4 +1,4 @@
-"""`sweep.json`: the whole state of a sweep, rewritten atomically at every change.
+"""`sweep.json`: the complete state of a sweep, rewritten atomically at every change.
 
 It is our own format and not one of Optuna's databases, whose schema changes between releases.
 """
@@ -23,14 +23,16 @@ STUDY_FORMAT_VERSION = 1
 
 @dataclass
 class Trial:
+    """One training run of a sweep. Its fields are stored under these names."""
+
     number: int
     parameters: dict[str, Any]  # by recipe key
-    draws: dict[str, float]  # the same as the sampler sees them: a place in a list, or a number from 0 to 1
+    draws: dict[str, float]  # the parameters as the sampler sees them: an index in a list, or a number from 0 to 1
     state: Literal["running", "complete", "pruned", "failed"] = "running"
     value: float | None = None
-    history: list[float] = field(default_factory=list)
+    history: list[float] = field(default_factory=list)  # the metric at each measurement during training
     error: str | None = None
-    killed: bool = False
+    killed: bool = False  # it failed by a signal from outside, so it is run again when the sweep continues
 
     @property
     def name(self) -> str:
@@ -39,13 +41,15 @@ class Trial:
 
 @dataclass
 class Study:
+    """A sweep's trials, and the `definition` that they share: the search, the base recipe and the seed."""
+
     folder: Path
     definition: dict[str, Any]
     trials: list[Trial]
 
     @classmethod
     def open(cls, folder: Path, definition: dict[str, Any]) -> Self:
-        """The study in the folder, which must have the same definition; or a new one."""
+        """Return the study in the folder, which must have the same definition, or a new one if the folder is empty."""
         path, definition = folder / STUDY_FILE, json.loads(json.dumps(definition))
         if not path.exists():
             if taken := [other.name for other in folder.iterdir() if not other.name.startswith(".")]:
@@ -82,4 +86,5 @@ class Study:
 
 
 def _keys(definition: dict[str, Any]) -> dict[str, Any]:
+    """Return a definition's settings under the names by which the user knows them."""
     return flatten(definition["search"]) | flatten(definition["recipe"]) | {"--seed": definition["seed"]}

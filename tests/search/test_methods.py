@@ -6,11 +6,10 @@ from prmtrain import InputError
 from prmtrain.evaluation.report.searches import SearchReport
 from prmtrain.evaluation.searches import Tally, baselines, elect
 from prmtrain.policy import Completion
-from prmtrain.search.batch import Job, advance
+from prmtrain.search.batch import Search, advance
 from prmtrain.search.methods import Beam, BestOfN, Greedy, Majority, Single
-from prmtrain.search.problems import Problem
+from prmtrain.search.problems import BOUNDARIES, SearchProblem
 from prmtrain.search.results import sample_rows
-from prmtrain.search.steps import BOUNDARIES
 from tests.support.scripted_search import Script, search
 
 
@@ -91,7 +90,7 @@ def test_a_stated_answer_ends_the_solution():
 @pytest.mark.parametrize("gold", [None, "12", "x + 1"])
 def test_the_gold_answer_decides_neither_a_vote_nor_an_end(gold):
     samples = ["+answer is 5", "+answer is 12 apples.", "+answer is 3 * 4 = 12", "+answer is x + 5", "+answer is 2 + 5"]
-    problem = Problem(0, "P", BOUNDARIES["blank-line"], gold)
+    problem = SearchProblem(0, "P", BOUNDARIES["blank-line"], gold)
     assert [*map(problem.ballot, samples)] == ["5", "12", "12", "x+5", "2+5"]
     steps = ["+the answer is simple", "+to see what the answer is, add 5 and 7", "+the answer is 12 apples"]
     assert [*map(problem.is_answered, steps)] == [False, False, True]
@@ -169,11 +168,12 @@ def test_a_prompt_that_outgrows_the_policy_harms_no_other():
             return super().sample(prompts)
 
     script = Narrow({"P": ["+wide", "+b."], "Q": ["+c"], "+c": ["+d."]})
-    jobs = [
-        Job(at, Problem(at, text, BOUNDARIES["blank-line"]), Greedy(), 0) for at, text in enumerate([*"PQ", "wide"])
+    searches = [
+        Search(at, SearchProblem(at, text, BOUNDARIES["blank-line"]), Greedy(), 0)
+        for at, text in enumerate([*"PQ", "wide"])
     ]
-    assert len(list(advance(jobs, script, script, width=3))) == 3
-    assert [job.refusal or job.found.node.steps() for job in jobs] == [["+b."], ["+c", "+d."], "too long"]
+    assert len(list(advance(searches, script, script, width=3))) == 3
+    assert [each.refusal or each.found.node.steps() for each in searches] == [["+b."], ["+c", "+d."], "too long"]
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,9 @@ from collections import Counter
 
 from prmtrain import ScoredTrace
 from prmtrain.policy import Completion
-from prmtrain.search.batch import Job, advance
-from prmtrain.search.problems import Judge, Problem
+from prmtrain.search.batch import Search, advance
+from prmtrain.search.problems import BOUNDARIES, AnswerChecker, SearchProblem
 from prmtrain.search.results import result_row
-from prmtrain.search.steps import BOUNDARIES
 from prmtrain.types import AGGREGATES
 
 SCORES = {"+": 0.9, "~": 0.5, "^": 0.6, "-": 0.1}
@@ -48,7 +47,10 @@ class Script:
 
 def search(method, after, problems=("P",), width=4, boundary="blank-line", gold=None, **options):
     script = after if isinstance(after, Script) else Script(after)
-    jobs = [Job(at, Problem(text, text, BOUNDARIES[boundary], gold), method, at) for at, text in enumerate(problems)]
-    done = sorted(advance(jobs, script, script, width=width, **options), key=lambda job: job.index)
-    rows = [result_row(job, Judge(), {"model": "scripted"}) for job in done]
+    searches = [
+        Search(at, SearchProblem(text, text, BOUNDARIES[boundary], gold), method, at)
+        for at, text in enumerate(problems)
+    ]
+    done = sorted(advance(searches, script, script, width=width, **options), key=lambda each: each.index)
+    rows = [result_row(each, AnswerChecker(), {"model": "scripted"}) for each in done]
     return rows if len(rows) > 1 else rows[0]

@@ -11,7 +11,7 @@ from prmtrain.config.load import as_overrides, load_recipe
 from prmtrain.sweep import search
 from prmtrain.sweep.definition import base_recipe, load_sweep
 from prmtrain.sweep.parameters import Parameter
-from prmtrain.sweep.plot import plot_sweep
+from prmtrain.sweep.report import plot_sweep
 from prmtrain.sweep.study import Study, Trial
 
 RATE = {"train.learning_rate": {"values": [1, 2]}}
@@ -53,7 +53,7 @@ def searched(sweep, count, objective, seed=0):
     ],
 )
 def test_distributions(settings, quartile, median):
-    got = [Parameter(**settings).at(share) for share in (0.25, 0.5)]
+    got = [Parameter(**settings).quantile(share) for share in (0.25, 0.5)]
     assert got == pytest.approx([quartile, median])
     assert type(got[1]) is type(median)
 
@@ -139,7 +139,7 @@ def test_the_command_is_read_as_the_agent_would_pass_it(load, monkeypatch):
 
 def test_a_grid_in_another_order_is_another_sweep(load, tmp_path):
     def opened(parameters):
-        definition = {"search": load(method="grid", parameters=parameters).search(), "recipe": {}, "seed": 0}
+        definition = {"search": load(method="grid", parameters=parameters).search_settings(), "recipe": {}, "seed": 0}
         return Study.open(tmp_path / "sweep", definition)
 
     (tmp_path / "sweep").mkdir()

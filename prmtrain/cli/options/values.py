@@ -1,4 +1,4 @@
-"""Types for arguments that are numbers within bounds."""
+"""The values of arguments: numbers within bounds, and text that may come from a file."""
 
 import math
 from argparse import ArgumentTypeError
@@ -10,7 +10,14 @@ from prmtrain.runtime.files import user_path
 from prmtrain.runtime.text import read_text
 
 
+def flag(name: str) -> str:
+    """Return the flag of a parsed argument: "--max-steps" for "max_steps"."""
+    return f"--{name.replace('_', '-')}"
+
+
 def at_least(smallest: int) -> Callable[[str], int]:
+    """Return an argparse type for integers from `smallest` on."""
+
     def parse(text: str) -> int:
         with suppress(ValueError):
             if int(text) >= smallest:
@@ -21,6 +28,8 @@ def at_least(smallest: int) -> Callable[[str], int]:
 
 
 def number(wanted: str, holds: Callable[[float], bool]) -> Callable[[str], float]:
+    """Return an argparse type for finite numbers for which `holds` is true. `wanted` says that in words."""
+
     def parse(text: str) -> float:
         with suppress(ValueError):
             if math.isfinite(float(text)) and holds(float(text)):
@@ -34,6 +43,7 @@ above_zero = number("above 0", lambda value: value > 0)
 
 
 def given_text(value: str) -> str:
+    """Return an argument's text, which for @FILE is the file's content."""
     if not value.startswith("@"):
         return value
     try:
