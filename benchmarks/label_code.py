@@ -15,7 +15,7 @@ import psutil
 
 
 def left_in(folder: Path) -> list[psutil.Process]:
-    """Every process of the run inherits a TMPDIR under the folder."""
+    """Return the run's processes that are still alive, known by the TMPDIR under the folder that they inherit."""
     processes = psutil.process_iter(["environ"])
     return [
         process for process in processes if (process.info["environ"] or {}).get("TMPDIR", "").startswith(str(folder))

@@ -15,13 +15,13 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from prmtrain.labelling.planning import bundled
 from prmtrain.labelling.planning.parse import parse_task
-from prmtrain.labelling.planning.ratings import RATINGS
+from prmtrain.labelling.planning.planner import RATINGS
 from prmtrain.labelling.planning.task import read_action
 from tests.support.plans import Exhaustive, compare_with_exhaustive_search, planbench_rows
 
 
 def verdicts(data: Path) -> None:
-    """The check that sets `correct`, without the planner."""
+    """Compare the check that sets `correct` with VAL's verdicts. It needs no planner."""
     pairs = Counter(
         (parse_task(row["domain"], row["problem"]).valid(list(map(read_action, row["steps"]))), row["correct"])
         for row in planbench_rows(data)

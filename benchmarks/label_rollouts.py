@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from prmtrain.labelling.rollouts.labeller import Rollouts
-from prmtrain.labelling.runner import Item, Result
+from prmtrain.labelling.base import Labelled
+from prmtrain.labelling.rollouts import Rollouts
 from prmtrain.policy import Completion, Policy, PolicySettings, Prompt
 from prmtrain.types import Trace
 
@@ -31,10 +31,10 @@ class Simulated(PolicySettings):
         return [[rollout(prompt, seed) for seed in prompt.seeds()] for prompt in prompts]
 
 
-def label(problem: int, chances: list[float], **settings: Any) -> Result:
-    """Of a wrong solution, whose last step follows those with the given chances."""
+def label(problem: int, chances: list[float], **settings: Any) -> Labelled:
+    """Label a wrong solution, whose last step follows steps with the given chances of success."""
     trace = Trace(f"Problem {problem}", [*map(str, chances), "0"], gold_answer="1", correct=False)
-    *_, result = Rollouts(Simulated(), **settings).label(Item(problem, [trace], ""), 0)
+    *_, result = Rollouts(Simulated(), **settings).label([trace], 0)
     return result
 
 

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from prmtrain.data.read import read_traces
     from prmtrain.errors import InputError
     from prmtrain.evaluation.run import evaluate
+    from prmtrain.labelling.base import Labeller
     from prmtrain.model.heads.base import Head
     from prmtrain.objectives.base import Objective
     from prmtrain.scoring.prm import PRM
@@ -20,6 +21,7 @@ __all__ = [
     "Format",
     "Head",
     "InputError",
+    "Labeller",
     "Objective",
     "ScoredTrace",
     "Trace",
@@ -34,6 +36,7 @@ _MODULES = {
     "Format": "data.formats.base",
     "Head": "model.heads.base",
     "InputError": "errors",
+    "Labeller": "labelling.base",
     "Objective": "objectives.base",
     "ScoredTrace": "types",
     "Trace": "types",

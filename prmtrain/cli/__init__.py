@@ -7,47 +7,23 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 
 import prmtrain
-from prmtrain.cli import (
-    convert,
-    doctor,
-    evaluate,
-    export,
-    init,
-    inspect,
-    label,
-    score,
-    search,
-    select,
-    sft,
-    sweep,
-    train,
-)
+from prmtrain.cli import label
 from prmtrain.cli.options.recipes import refuse_flags
 from prmtrain.config.load import without_dashes
 from prmtrain.errors import InputError, suggest
 from prmtrain.runtime import launch
 from prmtrain.runtime.files import reserved_stdout
 
-_COMMANDS = {
-    "train": train,
-    "convert": convert,
-    "inspect": inspect,
-    "score": score,
-    "eval": evaluate,
-    "export": export,
-    "sft": sft,
-    "sweep": sweep,
-    "label": label,
-    "search": search,
-    "select": select,
-    "doctor": doctor,
-    "init": init,
-}
+# In the order of --help. Each is a module here, with `configure(parser)`, `run(arguments)` and its help as docstring.
+_NAMES = "train convert inspect score eval export sft sweep label search select doctor init"
+_COMMANDS = {name: import_module(f"prmtrain.cli.{'evaluate' if name == 'eval' else name}") for name in _NAMES.split()}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
     arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # Read when torch is imported. Threads that spin while they wait starve each other beside any other busy process.
@@ -74,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
-    """The whole command line's, and each command's."""
+    """Return the parser of the whole command line, and that of each command by name."""
     parser = argparse.ArgumentParser(
         prog="prmtrain",
         description="Train process reward models, computing each shared token once.",
@@ -105,7 +81,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 @contextmanager
 def _notes_on_stderr() -> Iterator[None]:
-    logger, handler = logging.getLogger("prmtrain"), logging.StreamHandler(sys.stderr)
+    """Show the package's log for the length of a command. In a launch, only the first process shows its notes."""
+    logger = logging.getLogger("prmtrain")
+    handler = logging.StreamHandler(sys.stderr)
     level = logger.level
     logger.setLevel(logging.INFO if launch.is_first() else logging.ERROR)
     logger.addHandler(handler)

@@ -4,12 +4,12 @@ import logging
 from argparse import ArgumentParser, Namespace
 from contextlib import closing
 
-from prmtrain.cli.label.options import protect
 from prmtrain.cli.options.inputs import add_input_arguments, input_settings, ledger_for
 from prmtrain.cli.options.values import at_least, number
 from prmtrain.data.read import read_source
 from prmtrain.data.sources import list_source
 from prmtrain.errors import InputError, counted
+from prmtrain.labelling.rows import protect
 from prmtrain.runtime.files import open_output, write_row
 from prmtrain.types import AGGREGATES
 
@@ -47,7 +47,7 @@ def run(arguments: Namespace) -> None:
     if given and arguments.strategy == "uncertain":
         raise InputError("--wrong-share and --aggregate have no effect with --strategy uncertain.")
     rule = Rule(arguments.per_problem or arguments.overall, bool(arguments.per_problem), arguments.strategy, **given)
-    protect(arguments, [arguments.input])
+    protect(arguments.output, [arguments.input])
     data = input_settings(arguments).data
     written = wrong = 0
     with ledger_for(arguments, data.on_invalid) as ledger:

@@ -14,18 +14,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from itertools import islice, zip_longest
 from typing import Any
 
 from prmtrain.data.fields import with_problem
 from prmtrain.data.ledger import Ledger
+from prmtrain.data.problems import row_id
 from prmtrain.data.rows import Row
 from prmtrain.data.steps import split_solution
 from prmtrain.errors import InputError, brief
-from prmtrain.labelling.runner import Item, Labeller, Result
-from prmtrain.types import Label, Trace
-
-FIELDS = ("problem", "solution", "answer", "id")
+from prmtrain.labelling.base import RECORD, Item, Labeller, setting
+from prmtrain.labelling.rows import Inputs
+from prmtrain.types import Trace
 
 _NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _NOTE = re.compile(r"<<([^<>=]*)=[^<>]*>>")  # GSM8K's note for a calculator, which stands just before the result
@@ -46,7 +47,9 @@ _DRAWS = 64
 
 
 @dataclass(frozen=True)
-class Step:
+class WorkedStep:
+    """A step of a given solution, without its calculator notes."""
+
     text: str
     result: tuple[int, int] | None = None  # where the number stands, if a calculation that checks out gives it
     decoys: tuple[str, ...] = ()  # results of other steps, of the same shape
@@ -57,14 +60,53 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Solution:
+class WorkedSolution:
     problem: str
-    steps: tuple[Step, ...]
+    steps: tuple[WorkedStep, ...]
     answer: str | None
 
 
-def read_solution(row: Row, separator: str | None, ledger: Ledger) -> Item:
-    """A row holds a problem and its worked `solution`, or `answer` as GSM8K calls it: a text, or a list of steps."""
+@dataclass(frozen=True)
+class Numbers(Labeller):
+    """Give each calculating step of GSM8K-style solutions siblings with a wrong number.
+
+    INPUT holds problems with worked solutions, one step a line.
+    """
+
+    name = "numbers"
+    fields = ("problem", "solution", "answer", "id")
+    time_limit = 60.0
+
+    siblings: int = setting(2, "wrong steps for each correct one", least=1)
+
+    def describe(self) -> dict[str, Any]:
+        meaning = "true: a step of the given solution whose calculation checks out; false: it with another result"
+        return {"meaning": meaning}
+
+    def _items(self, inputs: Inputs) -> Iterator[Item]:
+        items: list[Item] = []
+        for source in inputs.sources:
+            read = partial(_read_solution, separator=source.step_separator, ledger=inputs.ledger)
+            items += inputs.rows(source, read, self.fields)
+        return _with_decoys(items, inputs.options.seed)
+
+    def label(self, solution: WorkedSolution, seed: int) -> Iterator[Trace]:
+        rng = random.Random(seed)
+        texts = [step.text for step in solution.steps]
+        labels = [True if step.result else None for step in solution.steps]
+        yield Trace(solution.problem, texts, labels, gold_answer=solution.answer)
+        for at, step in enumerate(solution.steps):
+            if step.result is None:
+                continue
+            for number, kind in islice(_wrong_numbers(step, rng).items(), self.siblings):
+                changed = step.text[: step.result[0]] + number + step.text[step.result[1] :]
+                record = {RECORD: {"from": step.number, "to": number, "kind": kind}}
+                # The earlier steps stay unlabelled: the given solution has them, and each should count once.
+                yield Trace(solution.problem, [*texts[:at], changed], [*[None] * at, False], extra=record)
+
+
+def _read_solution(row: Row, separator: str | None, ledger: Ledger) -> Item:
+    """Read a problem and its worked `solution`, or `answer` as GSM8K calls it: a text, or a list of steps."""
     fields = with_problem(row, ledger).fields
     worked = next((fields[key] for key in ("solution", "answer") if fields.get(key)), None)
     if isinstance(worked, list) and all(isinstance(step, str) for step in worked):
@@ -75,51 +117,29 @@ def read_solution(row: Row, separator: str | None, ledger: Ledger) -> Item:
     lines = split_solution(worked[: final.start()] if final else worked, separator or "\n", ledger)
     if not lines:
         raise InputError("the solution has no steps")
-    solution = Solution(fields["problem"], tuple(_step(line, ledger) for line in lines), final and final[1].strip())
-    return Item(row.default_id if fields.get("id") is None else fields["id"], solution, row.origin)
+    solution = WorkedSolution(
+        fields["problem"], tuple(_step(line, ledger) for line in lines), final and final[1].strip()
+    )
+    return Item(row_id(row), solution, row.origin)
 
 
-def with_decoys(items: Sequence[Item], seed: int) -> Iterator[Item]:
+def _with_decoys(items: Sequence[Item], seed: int) -> Iterator[Item]:
     """Give each calculating step the numbers that may replace its result, drawn as often as they are results."""
     results: dict[str, list[str]] = defaultdict(list)
     for number in (step.number for item in items for step in item.data.steps if step.result):
         results[_shape(number)].append(number)
-    draw = random.Random(seed)
+    rng = random.Random(seed)
 
-    def supplied(step: Step) -> Step:
-        drawn = draw.choices(results[_shape(step.number)], k=_DRAWS) if step.result else ()
+    def supplied(step: WorkedStep) -> WorkedStep:
+        drawn = rng.choices(results[_shape(step.number)], k=_DRAWS) if step.result else ()
         return replace(step, decoys=tuple(number for number in dict.fromkeys(drawn) if number != step.number))
 
     for item in items:
         yield replace(item, data=replace(item.data, steps=tuple(map(supplied, item.data.steps))))
 
 
-@dataclass(frozen=True)
-class Numbers(Labeller):
-    siblings: int = 2
-
-    def describe(self) -> dict[str, Any]:
-        meaning = "true: a step of the given solution whose calculation checks out; false: it with another result"
-        return {"method": "numbers", "meaning": meaning}
-
-    def label(self, item: Item, seed: int) -> Result:
-        solution: Solution = item.data
-        draw, texts = random.Random(seed), [step.text for step in solution.steps]
-        labels: list[Label] = [True if step.result else None for step in solution.steps]
-        traces = [Trace(solution.problem, texts, labels, gold_answer=solution.answer)]
-        for at, step in enumerate(solution.steps):
-            if step.result is None:
-                continue
-            for number, kind in islice(_wrong_numbers(step, draw).items(), self.siblings):
-                changed = step.text[: step.result[0]] + number + step.text[step.result[1] :]
-                record = {"labelling": {"from": step.number, "to": number, "kind": kind}}
-                # The earlier steps stay unlabelled: the given solution has them, and each should count once.
-                traces.append(Trace(solution.problem, [*texts[:at], changed], [*[None] * at, False], extra=record))
-        return Result(traces)
-
-
-def _step(line: str, ledger: Ledger) -> Step:
-    """The line without its notes, and the place of the last result that checks out."""
+def _step(line: str, ledger: Ledger) -> WorkedStep:
+    """Return the line without its calculator notes, and with the place of the last result that checks out."""
     text = _NOTE.sub("", line)
     claims = [(note[1], len(_NOTE.sub("", line[: note.start()]))) for note in _NOTE.finditer(line)]
     if not claims and len(text) <= _LONGEST_LINE:
@@ -127,13 +147,13 @@ def _step(line: str, ledger: Ledger) -> Step:
     claims = [(sum_, at) for sum_, at in claims if re.search(r"\d[\s)]*[-+*/]", sum_.translate(_SIGNS))]
     for calculation, at in reversed(claims):
         if (result := _RESULT.match(text, at)) and _gives(calculation, result[0]):
-            return Step(text, result.span(1))
+            return WorkedStep(text, result.span(1))
     ledger.count("steps_whose_calculation_does_not_check_out" if claims else "steps_without_a_calculation")
-    return Step(text)
+    return WorkedStep(text)
 
 
 def _gives(calculation: str, result: str) -> bool:
-    """Exactly, or rounded to the decimals that the result shows."""
+    """Return whether the calculation gives the result: exactly, or rounded to the decimals that the result shows."""
     try:
         value = _value(ast.parse(calculation.translate(_SIGNS).strip(), mode="eval").body)
         shown = Fraction(result.translate(_SIGNS))
@@ -144,23 +164,25 @@ def _gives(calculation: str, result: str) -> bool:
 
 
 def _value(node: ast.expr) -> Fraction:
+    """Return the exact value of an expression of numbers and the four operators."""
     if isinstance(node, ast.BinOp):
         return _OPERATORS[type(node.op)](_value(node.left), _value(node.right))
     return Fraction(ast.unparse(node))
 
 
 def _shape(number: str) -> str:
+    """Return the number with every digit as 0. Only a number of the same shape may replace it."""
     return re.sub(r"\d", "0", number)
 
 
-def _wrong_numbers(step: Step, draw: random.Random) -> dict[str, str]:
-    """Each with its kind: slips and swaps in turn, for as long as both last."""
+def _wrong_numbers(step: WorkedStep, rng: random.Random) -> dict[str, str]:
+    """Return wrong results for the step, each with its kind: slips and swaps in turn, for as long as both last."""
     number = step.number
     places = [at for at, character in enumerate(number) if character.isdigit()]
     changed = (number[:at] + digit + number[at + 1 :] for at in places for digit in "0123456789" if digit != number[at])
     slips = [each for each in changed if not re.match(r"0(?!\.)", each)]
     wrong: dict[str, str] = {}
-    for pair in zip_longest(draw.sample(slips, len(slips)), step.decoys):
+    for pair in zip_longest(rng.sample(slips, len(slips)), step.decoys):
         for each, kind in zip(pair, ("slip", "swap"), strict=True):
             if each is not None:
                 wrong.setdefault(each, kind)

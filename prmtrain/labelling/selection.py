@@ -28,6 +28,8 @@ _UNRANKED = ("cut_off", "too_long_to_score")  # flags of `prmtrain search`
 
 @dataclass(frozen=True)
 class Rule:
+    """What to pick: `picks` samples from each problem or in all, and how they are ranked."""
+
     picks: int
     per_problem: bool
     strategy: Strategy = "convincing"
@@ -43,7 +45,10 @@ class _Sample(NamedTuple):
 
 
 def select(traces: Iterable[Trace], rule: Rule, grader: Grader, ledger: Ledger) -> Iterator[dict[str, Any]]:
-    """The picked rows. A problem's are neighbours, so that rollouts from their common steps are shared."""
+    """Yield the picked rows, each with the reason for it.
+
+    A problem's rows are neighbours, so that `label rollouts` shares the rollouts from their common steps.
+    """
     rows = Store(JSON)
     pools: dict[int, list[_Sample]] = defaultdict(list)
     for sample in _candidates(traces, rule, rows, grader, ledger):
@@ -59,6 +64,7 @@ def select(traces: Iterable[Trace], rule: Rule, grader: Grader, ledger: Ledger) 
 
 
 def _pick(pool: list[_Sample], rule: Rule, before: int, ledger: Ledger) -> list[tuple[_Sample, str]]:
+    """Return one pool's picks with their reasons. `before` is the number picked from earlier pools."""
     ranked = sorted(pool, key=lambda sample: -sample.value)
     size = min(rule.picks, len(ranked))
     ledger.count("picks_short_for_lack_of_samples", rule.picks - size)
@@ -79,7 +85,7 @@ def _candidates(
     grader: Grader,
     ledger: Ledger,
 ) -> Iterator[_Sample]:
-    """Each distinct sample that can be labelled; its row goes to `rows`."""
+    """Yield each distinct sample that can be labelled, and append its row to `rows`."""
     problems: dict[bytes, int] = {}
     seen: set[bytes] = set()
     measure: str | None = None  # settled by the first good row, since two kinds of score cannot be ranked together
@@ -115,7 +121,7 @@ def _candidates(
 
 
 def _value(trace: Trace, rule: Rule, measure: str | None) -> tuple[str, float]:
-    """The trace's `measure`; with none, the first that it has."""
+    """Return the name and the value of the trace's `measure`; with none given, of the first that it has."""
     values: dict[str, float] = {}
     scores = step_scores_of(trace.extra, len(trace.steps), "positive")
     if rule.strategy == "convincing" and rule.aggregate is None:
@@ -139,7 +145,10 @@ def _value(trace: Trace, rule: Rule, measure: str | None) -> tuple[str, float]:
 
 
 def _uncertainty(scores: Sequence[float]) -> float:
-    """1 at a score of 0.5, and 0 at 0 or 1. Steps after the first error are left out: few PRMs were trained on any."""
+    """Return the uncertainty of the least certain step: 1 at a score of 0.5, and 0 at 0 or 1.
+
+    Steps after the first error are left out, since few PRMs were trained on any.
+    """
     end = next((step for step, score in enumerate(scores) if score < THRESHOLD), len(scores))
     return max(2 * min(score, 1 - score) for score in scores[: end + 1])
 

@@ -13,7 +13,7 @@ OPERATIONS = {"+": lambda a, b: a + b, "-": lambda a, b: max(a - b, 0), "div": l
 
 
 def theorem(rng: random.Random) -> tuple[str, str]:
-    """What the theorem assumes, and its whole text. After a slip the proof carries the wrong number on."""
+    """Return a theorem's assumptions and its whole text. After a slip, the proof carries the wrong number on."""
     value = rng.randint(1, LARGEST)
     assumptions, claims = [f"(a::nat) = {value}"], []
     for old, new in pairwise(NAMES[: rng.randint(3, 4)]):

@@ -8,7 +8,7 @@ from prmtrain import InputError, Trace, read_traces
 from prmtrain.config.recipe import Source
 from prmtrain.data.problems import problem_texts
 from prmtrain.data.sources import list_source
-from prmtrain.labelling.rollouts.read import rollout_items
+from prmtrain.labelling.rollouts import rollout_items
 from prmtrain.labelling.rows import parse_rows
 from prmtrain.training.sft_data import read_solutions
 from tests.support.format_samples import AB, SAMPLES, chat

@@ -15,7 +15,7 @@ from prmtrain.data.fields import LABELS, PROBLEMS, SOLUTIONS, STEPS
 from prmtrain.data.read import read_source
 from prmtrain.data.rows import Row
 from prmtrain.data.sources import Listing, Table
-from prmtrain.labelling.rollouts.read import rollout_items
+from prmtrain.labelling.rollouts import rollout_items
 from prmtrain.training.sft_data import read_solutions
 from tests.support.format_samples import SAMPLES, chat
 

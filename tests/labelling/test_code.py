@@ -14,7 +14,6 @@ from prmtrain.data.rows import file_rows
 from prmtrain.errors import InputError
 from prmtrain.labelling.code.labeller import Code
 from prmtrain.labelling.code.mutations import mutants
-from prmtrain.labelling.runner import Item
 from prmtrain.verify.execute import run_tests
 from tests.support import tiny
 
@@ -41,7 +40,7 @@ def changed(source):
 
 
 def labelled(row, **settings):
-    *_, result = Code(**settings).label(Item(0, read_problem(row), "row"), 0)
+    *_, result = Code(**settings).label(read_problem(row), 0)
     return result
 
 

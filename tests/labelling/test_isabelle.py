@@ -2,15 +2,14 @@ import json
 import random
 import shutil
 import sys
-from collections import Counter
 from fractions import Fraction
 
 import pytest
 
+from prmtrain.data.ledger import Ledger
 from prmtrain.data.rows import Row
 from prmtrain.labelling.isabelle import formalise, program
-from prmtrain.labelling.isabelle.labeller import Isabelle
-from prmtrain.labelling.isabelle.read import formal_items
+from prmtrain.labelling.isabelle.labeller import Isabelle, formal_items
 from prmtrain.labelling.isabelle.theory import read_theory
 from tests.support import stub_server, tiny
 from tests.support.proofs import THEORY
@@ -23,8 +22,8 @@ STEPS = ['have "pens = 3 * 4" using assms', 'then have "pens = 13"', "thus ?thes
 
 
 def check(fields, **settings):
-    (item,) = formal_items(Row(fields, "rows", 1), Counter())
-    *_, result = Isabelle(**settings).label(item, 0)
+    (item,) = formal_items(Row(fields, "rows", 1), Ledger())
+    *_, result = Isabelle(**settings).label(item.data, 0)
     return result.traces[0]
 
 

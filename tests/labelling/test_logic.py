@@ -4,13 +4,12 @@ import random
 
 import pytest
 
-from prmtrain.labelling.grammar import MAX_NESTING, Unreadable
-from prmtrain.labelling.logic import sampling
+from prmtrain.labelling.logic import generate
 from prmtrain.labelling.logic.formulas import entails, read_formula
 from prmtrain.labelling.logic.labeller import Generation, Logic
-from prmtrain.labelling.logic.problems import read_problem
-from prmtrain.labelling.runner import Item
-from prmtrain.labelling.smt import Prover
+from prmtrain.labelling.logic.proofs import read_problem
+from prmtrain.labelling.solvers.grammar import MAX_NESTING, Unreadable
+from prmtrain.labelling.solvers.smt import Prover
 from prmtrain.types import Trace
 from tests.support import stub_server, tiny
 from tests.support.proofs import CHAIN, problem
@@ -19,7 +18,7 @@ CLASH = problem("¬{A}", "{A} -> {B}", "¬{B}")
 
 
 def check(text, *steps, gold=None, **settings):
-    *_, result = Logic(**settings).label(Item("p", Trace(text, steps, gold_answer=gold), "p"), 0)
+    *_, result = Logic(**settings).label(Trace(text, steps, gold_answer=gold), 0)
     return result.traces[0]
 
 
@@ -222,7 +221,7 @@ def test_a_step_that_runs_out_of_time_is_unlabelled_and_the_next_is_checked():
     ]
     text, cited = problem("{Z}", " & ".join(housed), *alone), " & ".join(f"fact{at}" for at in range(1, 15))
     trace = Trace(text, [f"{cited} -> int1: #F#", "int1 -> hypothesis"], gold_answer="PROVED")
-    *_, result = Logic(seconds=1).label(Item("p", trace, "p"), 0)
+    *_, result = Logic(seconds=1).label(trace, 0)
     assert result.traces[0].labels == (None, True)
     assert result.counts == {"steps_unknown_time_out": 1}
 
@@ -231,7 +230,7 @@ def test_a_step_that_runs_out_of_time_is_unlabelled_and_the_next_is_checked():
 def test_generated_proofs_are_wrong_exactly_where_an_error_was_put(depth, error_rate):
     labeller, answers, kinds = Logic(generation=Generation((depth, depth), error_rate, 3)), set(), set()
     for seed in range(30 if depth < 30 else 8):
-        *_, result = labeller.label(Item(seed, seed, ""), seed)
+        *_, result = labeller.label(seed, seed)
         (trace,) = result.traces
         errors = {error["step"]: error["kind"] for error in trace.extra["labelling"]["injected_errors"]}
         assert list(trace.labels) == [step not in errors for step in range(depth + 1)]
@@ -272,11 +271,11 @@ def test_sampling_from_a_policy(cli, tmp_path):
 
 
 def test_the_prompts_examples_are_right():
-    _, *examples, asked = sampling.prompt(f"Some task.\n\n{CHAIN}").split("$hypothesis$")
+    _, *examples, asked = generate.prompt(f"Some task.\n\n{CHAIN}").split("$hypothesis$")
     assert f"$hypothesis${asked}" == CHAIN and len(examples) == 3
     for example in examples:
-        text, _, reply = f"$hypothesis${example}".partition(sampling.OPENING)
-        assert all(labels(text, *sampling.read_reply(reply), verdict="gold"))
+        text, _, reply = f"$hypothesis${example}".partition(generate.OPENING)
+        assert all(labels(text, *generate.read_reply(reply), verdict="gold"))
 
 
 def test_a_problem_may_be_laid_out_freely():
@@ -322,7 +321,7 @@ def test_flags_that_do_not_fit(cli, words):
 
 
 def test_a_missing_solver_says_what_to_install(cli, monkeypatch):
-    monkeypatch.setattr("prmtrain.labelling.runner.contract.find_spec", lambda name: None)
+    monkeypatch.setattr("prmtrain.labelling.base.find_spec", lambda name: None)
     for words in (["logic", "--generate", 1], ["isabelle", "a.thy"]):
         result = cli("label", *words)
         assert result.code == 2 and 'pip install ".[z3]"' in result.err

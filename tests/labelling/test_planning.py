@@ -6,12 +6,10 @@ from collections import Counter
 
 import pytest
 
-from prmtrain.data.rows import Row
 from prmtrain.errors import InputError
 from prmtrain.labelling.planning import bundled
-from prmtrain.labelling.planning.items import row_item
-from prmtrain.labelling.planning.labeller import Planning
-from prmtrain.labelling.planning.ratings import RATINGS
+from prmtrain.labelling.planning.labeller import Planning, read_instance
+from prmtrain.labelling.planning.planner import RATINGS
 from prmtrain.labelling.planning.task import read_action
 from prmtrain.labelling.planning.text import MAX_DEPTH
 from tests.support import tiny
@@ -46,7 +44,7 @@ HALL = """(define (problem hall) (:domain lamps) (:objects a b - lamp)
 
 
 def results(domain, problem, steps=None, **settings):
-    item = row_item(Row({"domain": domain, "problem": problem, "steps": steps}, "rows", 1), None)
+    item = read_instance({"domain": domain, "problem": problem, "steps": steps}, None)
     return list(Planning(**settings).label(item, 0))
 
 

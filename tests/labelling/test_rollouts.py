@@ -2,17 +2,16 @@ import json
 import math
 import subprocess
 import sys
-from collections import Counter
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 import pytest
 
 from prmtrain.config.recipe import Source
+from prmtrain.data.ledger import Ledger
 from prmtrain.data.sources import list_source
 from prmtrain.errors import InputError
-from prmtrain.labelling.rollouts.estimates import Estimate
-from prmtrain.labelling.rollouts.read import rollout_items
+from prmtrain.labelling.rollouts import Estimate, rollout_items
 from prmtrain.policy import Completion
 from prmtrain.types import Trace
 from prmtrain.verify.answers import Grader
@@ -221,10 +220,10 @@ def test_bad_rows_and_empty_files_are_skipped_and_counted(tmp_path):
     rows = [{"problem": "P", "answer": 1}, {"problem": "Q"}, {"problem": "R", "answer": 1, "steps": ["a"]}]
     (tmp_path / "a.jsonl").write_text("\n".join(["{broken", *map(json.dumps, rows)]))
     (tmp_path / "b.jsonl").touch()
-    counts = Counter()
-    (item,) = rollout_items(list_source(Source(path=f"{tmp_path}/*.jsonl")), counts, "skip")
+    ledger = Ledger("skip")
+    (item,) = rollout_items(list_source(Source(path=f"{tmp_path}/*.jsonl")), ledger)
     assert (item.id, item.data.gold_answer) == ("a.jsonl:2", "1")
-    assert counts == {"rows_read": 4, "invalid_rows_skipped": 3, "empty_files_skipped": 1}
+    assert +ledger.counts == {"rows_read": 4, "invalid_rows_skipped": 3, "empty_files_skipped": 1}
 
 
 def test_help_imports_no_model_and_no_solver():

@@ -10,9 +10,9 @@ import pytest
 
 from prmtrain.data.read import read_traces
 from prmtrain.errors import InputError
-from prmtrain.labelling.runner import require
+from prmtrain.labelling.base import require
 from prmtrain.policy import PolicyError
-from tests.support import scripted_labeller, tiny
+from tests.support import ROOT, scripted_labeller, tiny
 from tests.support.scripted_labeller import run
 
 
@@ -38,20 +38,22 @@ def is_gone(pid):
         return True
 
 
-def test_the_output_depends_on_the_seed_and_not_on_the_workers(tmp_path, capfd):
+def test_the_output_depends_on_the_seed_and_not_on_the_workers(tmp_path, capfd, caplog):
+    caplog.set_level("INFO", "prmtrain")
     actions = ["slow", "ok", "ok", "twice", "nothing", "print"]
     counts = run(tmp_path, *actions)
     text, first = (tmp_path / "out.jsonl").read_text(), rows(tmp_path)
     assert [row["id"] for row in first] == ["i0", "i1", "i2", "i3/0", "i3/1", "i5"]
     assert first[1]["labels"] != first[2]["labels"]  # equal items draw apart
-    assert {"items": 6, "traces": 6, "decided": 5, "items_without_traces": 1}.items() <= counts.items()
+    assert "Wrote 6 traces" in caplog.text
+    assert {"items": 6, "decided": 5, "items_without_traces": 1}.items() <= counts.items()
     assert "unknown" not in counts
     assert {"format_version": 1, "method": "scripted", "seed": 0}.items() <= first[0]["labelling"].items()
     assert first[0]["labelling"]["settings"]["flavour"] == "plain"
     assert [trace.to_dict() for trace in read_traces(tmp_path / "out.jsonl")] == first
     assert {path.name for path in tmp_path.iterdir()} == {"out.jsonl", "started"}
 
-    run(tmp_path, *actions, workers=3, output=None)
+    run(tmp_path, *actions, workers=3, output="-")
     assert capfd.readouterr().out == text
     run(tmp_path, "print")
     assert rows(tmp_path)[0]["labels"] == first[-1]["labels"]  # whatever its neighbours
@@ -60,11 +62,13 @@ def test_the_output_depends_on_the_seed_and_not_on_the_workers(tmp_path, capfd):
 
 
 def test_a_hang_or_a_crash_leaves_a_step_unlabelled_and_no_process(tmp_path, caplog):
+    caplog.set_level("INFO", "prmtrain")
     before = psutil.Process().children(recursive=True)
     counts = run(tmp_path, "breed", "die", "raise", "ok", time_limit=2)
     assert [row["labelling"].get("unfinished") for row in rows(tmp_path)] == ["time-out", "crash", "crash", None]
     assert [row["labels"] for row in rows(tmp_path)[:3]] == [[True, None]] * 3
-    assert {"items_timed_out": 1, "items_crashed": 2, "steps_unlabelled": 3, "unknown": 3}.items() <= counts.items()
+    assert {"items_timed_out": 1, "items_crashed": 2, "unknown": 3}.items() <= counts.items()
+    assert " 3 unlabelled" in caplog.text
     assert "line 2: crash (killed by SIGKILL)" in caplog.text
     assert "line 3: crash (KeyError: 'k')" in caplog.text
     *pids, file = (tmp_path / "bred").read_text().split()
@@ -76,8 +80,8 @@ def test_a_hang_or_a_crash_leaves_a_step_unlabelled_and_no_process(tmp_path, cap
 @pytest.mark.parametrize("kill", [signal.SIGKILL, signal.SIGINT])
 def test_a_killed_run_leaves_no_process_and_continues(tmp_path, kill):
     actions = ["ok 1", "ok 2", "breed", "ok 3"]
-    command = [sys.executable, scripted_labeller.__file__, tmp_path, *actions]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+    command = [sys.executable, "-m", scripted_labeller.__name__, tmp_path, *actions]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.DEVNULL) as process:
         try:
             wait_until((tmp_path / "bred").exists)
             wait_until(lambda: (tmp_path / "out.jsonl.progress").read_text().count("\n") == 3)
@@ -117,7 +121,7 @@ def test_a_changed_run_is_refused_and_the_progress_kept(tmp_path):
         (["ok", "down now"], {}, "the input has changed"),
         (["down", "ok"], {}, "the input has changed"),
         (["ok", "down"], {"seed": 1}, "seed was 0 and is now 1"),
-        (["ok", "down"], {"time_limit": 5}, "time_limit was 60.0 and is now 5"),
+        (["ok", "down"], {"time_limit": 5}, "time_limit was 60.0 and is now 5.0"),
         (["ok", "down"], {"flavour": "mint"}, "flavour was 'plain' and is now 'mint'"),
     ]:
         with pytest.raises(InputError, match=f"{message}. To start afresh, delete"):

@@ -16,17 +16,15 @@ from prmtrain.config.load import bundled_recipes, load_recipe, read_yaml
 from prmtrain.config.section import validate
 from prmtrain.config.spec import PRMSpec
 from prmtrain.encoding.encoder import Encoder
-from prmtrain.labelling.grammar import MAX_NESTING
 from prmtrain.labelling.isabelle import z3_engine
-from prmtrain.labelling.isabelle.theory import Step, Theorem, read_theory
-from prmtrain.labelling.logic.problems import read_problem
-from prmtrain.labelling.logic.proofs import Proof
+from prmtrain.labelling.isabelle.theory import ProofStep, Theorem, read_theory
+from prmtrain.labelling.logic.proofs import Proof, read_problem
 from prmtrain.labelling.planning import bundled
-from prmtrain.labelling.planning.items import read_pddl
 from prmtrain.labelling.planning.sentences import Templates, Writer
 from prmtrain.labelling.planning.task import read_action
-from prmtrain.labelling.planning.text import checked_pddl
-from prmtrain.labelling.smt import Prover
+from prmtrain.labelling.planning.text import checked_pddl, read_pddl
+from prmtrain.labelling.solvers.grammar import MAX_NESTING
+from prmtrain.labelling.solvers.smt import Prover
 from prmtrain.labelling.verdicts import VALID
 from prmtrain.model.demo import demo_tokenizer
 from prmtrain.runtime.text import MOST_TEXT_BYTES
@@ -249,7 +247,7 @@ def test_yaml_at_its_depth_is_read_and_written():
     ],
 )
 def test_an_isabelle_term_is_decided_up_to_its_depth(nest):
-    steps = tuple(Step("", "claim", (nest(depth),)) for depth in (MAX_NESTING - 1, MAX_NESTING + 1, 100_000))
+    steps = tuple(ProofStep("", "claim", (nest(depth),)) for depth in (MAX_NESTING - 1, MAX_NESTING + 1, 100_000))
     theorem = Theorem("", (("x", "int"),), ("x = 2",), ("True",), steps)
     below, above, far = z3_engine.check(theorem, Prover(600, arithmetic=True))
     assert (below.valid, above.valid, far.valid) == (True, None, None)

@@ -4,8 +4,7 @@ import random
 import re
 from dataclasses import dataclass
 
-from prmtrain.labelling.rollouts.labeller import Rollouts
-from prmtrain.labelling.runner import Item
+from prmtrain.labelling.rollouts import Rollouts
 from prmtrain.policy import Completion, PolicySettings
 from prmtrain.types import Trace
 
@@ -33,5 +32,5 @@ def solution(chances, problem="P"):
 
 
 def label(*traces, policy=None, **settings):
-    *_, result = Rollouts(policy or Known(), **settings).label(Item("i", list(traces), ""), 0)
+    *_, result = Rollouts(policy or Known(), **settings).label(list(traces), 0)
     return result

@@ -6,8 +6,7 @@ from collections import Counter, deque
 from itertools import product
 
 from prmtrain.labelling.planning.parse import parse_task
-from prmtrain.labelling.planning.planner import Planner
-from prmtrain.labelling.planning.ratings import rate
+from prmtrain.labelling.planning.planner import Planner, rate
 
 
 class Exhaustive:

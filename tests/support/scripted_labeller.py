@@ -8,22 +8,30 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from prmtrain.errors import InputError
-from prmtrain.labelling.runner import Item, Labeller, Result, RunOptions, run_labeller
+from prmtrain.labelling.base import Item, Labelled, Labeller
 from prmtrain.policy import PolicyError
 from prmtrain.types import Trace
 
 
 @dataclass(frozen=True)
+class Action:
+    text: str
+    id: str = field(compare=False)
+
+
+@dataclass(frozen=True)
 class Scripted(Labeller):
+    name = "scripted"
+
     folder: str  # where it notes what it does, and finds the file `mended`
     flavour: str = "plain"
 
     def describe(self):
-        return {"method": "scripted", "meaning": "a random number"}
+        return {"meaning": "a random number"}
 
     def start(self):
         if self.flavour == "refuses":
@@ -32,17 +40,17 @@ class Scripted(Labeller):
             os._exit(3)
 
     def label(self, item, seed):
-        action, folder = item.data.split()[0], Path(self.folder)
+        action, folder = item.text.split()[0], Path(self.folder)
         with (folder / "started").open("a") as started:
             started.write(f"{item.id}\n")
         if action == "nothing":
             return
-        yield Result([Trace(item.data, ["a", "b"], [True, None])], {"unknown": 1})
+        yield Labelled([Trace(item.text, ["a", "b"], [True, None])], {"unknown": 1})
         if not (folder / "mended").exists():
             _misbehave(action, folder)
         label, order = random.Random(seed).random(), "".join(set("abcdefgh"))
-        trace = Trace(item.data, ["a", "b"], [True, label], extra={"labelling": {"order": order}})
-        yield Result([trace] * (2 if action == "twice" else 1), {"decided": 1})
+        trace = Trace(item.text, ["a", "b"], [True, label], extra={"labelling": {"order": order}})
+        yield Labelled([trace] * (2 if action == "twice" else 1), {"decided": 1})
 
 
 def _misbehave(action, folder):
@@ -63,12 +71,18 @@ def _misbehave(action, folder):
 
 
 def items(*actions):
-    return [Item(f"i{place}", action, f"line {place + 1}") for place, action in enumerate(actions)]
+    return [Item(f"i{place}", Action(action, f"i{place}"), f"line {place + 1}") for place, action in enumerate(actions)]
 
 
 def run(folder, *actions, flavour="plain", **options):
-    options = {"output": Path(folder, "out.jsonl"), "workers": 1} | options
-    return run_labeller(Scripted(str(folder), flavour), items(*actions), RunOptions(**options))
+    """Run the items, and return the ledger's counts."""
+    from prmtrain.data.ledger import Ledger
+    from prmtrain.labelling.runner import RunOptions, run_labeller
+
+    options = RunOptions(**{"output": f"{folder}/out.jsonl", "workers": 1, "time_limit": 60} | options)
+    ledger = Ledger(options.on_invalid)
+    run_labeller(Scripted(str(folder), flavour), items(*actions), options, ledger)
+    return ledger.counts
 
 
 if __name__ == "__main__":

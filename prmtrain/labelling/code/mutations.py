@@ -39,6 +39,8 @@ _PLAIN_CONDITIONS = (ast.Name, ast.Call, ast.Attribute, ast.Subscript)
 
 @dataclass(frozen=True)
 class Mutant:
+    """A program with one change: `before` has become `after` on one line."""
+
     line: int  # the index of the changed line
     text: str  # that line, changed
     kind: str
@@ -48,6 +50,8 @@ class Mutant:
 
 @dataclass(frozen=True)
 class _Edit:
+    """One mutation in both forms: a node with its replacement, and a span of the source with its new text."""
+
     kind: str
     node: ast.AST
     replacement: ast.AST
@@ -57,7 +61,7 @@ class _Edit:
 
 
 def mutants(lines: Sequence[str], first: int, rng: random.Random) -> Iterator[Mutant]:
-    """Every distinct mutant of the lines from index `first`, in a random order that takes the lines in turn."""
+    """Yield every distinct mutant of the lines from index `first`, in a random order that takes the lines in turn."""
     program = _Program(lines)
     by_line: dict[int, dict[str, list[_Edit]]] = defaultdict(lambda: defaultdict(list))
     for edit in program.edits():
@@ -72,7 +76,7 @@ def mutants(lines: Sequence[str], first: int, rng: random.Random) -> Iterator[Mu
 
 
 def _in_turn(groups: list[list[_Edit]], rng: random.Random, *, shuffle: bool = True) -> list[_Edit]:
-    """One from each group, then another from each, so that a large group does not crowd out the rest."""
+    """Return one edit from each group, then another from each, so that a large group does not crowd out the rest."""
     groups = [rng.sample(group, len(group)) if shuffle else group for group in rng.sample(groups, len(groups))]
     return [edit for edit in chain.from_iterable(zip_longest(*groups)) if edit is not None]
 
@@ -88,6 +92,8 @@ def _changed(node: ast.AST, **fields: Any) -> ast.AST:
 
 
 class _Program:
+    """A solution as source and as syntax tree, with the edits that can be made to it."""
+
     def __init__(self, lines: Sequence[str]) -> None:
         self.source = "\n".join(lines).encode()
         self.tree = parse(self.source.decode(), "the solution")
@@ -95,6 +101,7 @@ class _Program:
         self.parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
 
     def span(self, node: Any) -> tuple[int, int]:
+        """Return where a node starts and ends in the source, in bytes."""
         return self.starts[node.lineno - 1] + node.col_offset, self.starts[node.end_lineno - 1] + node.end_col_offset
 
     def edits(self) -> Iterator[_Edit]:
@@ -109,6 +116,7 @@ class _Program:
                 stack += [(child, variables) for child in ast.iter_child_nodes(node)]
 
     def apply(self, edit: _Edit) -> Mutant | None:
+        """Return the mutant, or None if the edit spans lines or the new text does not parse to the new tree."""
         before = self.source[edit.start : edit.end].decode()
         text = (self.source[: edit.start] + edit.text.encode() + self.source[edit.end :]).decode()
         try:
@@ -120,6 +128,7 @@ class _Program:
         return Mutant(line, text.split("\n")[line], edit.kind, before.strip(), edit.text.strip())
 
     def _dump_with(self, edit: _Edit) -> str:
+        """Return the dump of the tree as it would be with the edit."""
         fields = vars(self.parents[edit.node])
         saved = dict(fields)
         for name, value in saved.items():
@@ -133,7 +142,7 @@ class _Program:
             fields.update(saved)
 
     def _variables(self, function: ast.AST) -> dict[str, int]:
-        """Where each of a function's variables is first bound. Those of an inner scope are left out."""
+        """Return where each of a function's variables is first bound. Those of an inner scope are left out."""
         bound: dict[str, int] = {}
         stack = list(ast.iter_child_nodes(function))
         while stack:
@@ -166,7 +175,10 @@ class _Program:
             yield _Edit("negation", node.test, ast.UnaryOp(ast.Not(), node.test), start, start, "not ")
 
     def _swaps(self, kind: str, node: ast.AST, old: ast.AST, *operands: ast.AST, index: int = 0) -> Iterator[_Edit]:
-        """`ast` gives an operator no position, but only brackets, space and comments share the gap with it."""
+        """Yield the edits that replace the operator between two operands.
+
+        `ast` gives an operator no position, but only brackets, space and comments share the gap with it.
+        """
         start, end, symbol = self.span(operands[0])[1], self.span(operands[1])[0], _SYMBOLS.get(type(old), "")
         gap = re.sub(rb"#.*", lambda comment: b" " * len(comment[0]), self.source[start:end])
         if found := re.search(rb"\s+".join(map(re.escape, symbol.encode().split())), gap):
@@ -179,6 +191,7 @@ class _Program:
                 yield _Edit(kind, node, changed, start + found.start(), start + found.end(), other)
 
     def _word_edits(self, node: ast.AST, variables: dict[str, int]) -> Iterator[_Edit]:
+        """Yield the edits that replace one word: `break`, `continue`, a constant, a function or a variable."""
         if not isinstance(node, ast.expr | ast.stmt):
             return
         (start, end), parent = self.span(node), self.parents[node]
@@ -201,7 +214,7 @@ class _Program:
 
 
 def _nearby_constants(text: str) -> list[str]:
-    """One more and one less, written alike. Other spellings, such as 0xFF and 1e9, are left alone."""
+    """Return one more and one less, written alike. Other spellings, such as 0xFF and 1e9, are left alone."""
     if text in ("True", "False"):
         return [str(text == "False")]
     if not (number := re.fullmatch(r"(\d{1,18})(\.\d*)?", text)):

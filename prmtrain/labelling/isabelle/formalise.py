@@ -61,7 +61,7 @@ def prompt(problem: str, solution: str) -> str:
 
 
 def read_reply(text: str) -> Theorem | None:
-    """The first theorem in what follows `OPENING`, without the chatter around it; None if it has no whole proof."""
+    """Return the first theorem of a reply to `OPENING`, without the text around it; None without a complete proof."""
     first_end = _QED.search(text)
     if first_end is None:
         return None

@@ -14,7 +14,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from prmtrain.errors import InputError
-from prmtrain.labelling.isabelle.symbols import in_isabelle_symbols
+from prmtrain.labelling.isabelle.syntax import in_isabelle_symbols
 from prmtrain.labelling.isabelle.theory import AFTER_OPAQUE, NOT_A_CLAIM, Theorem
 from prmtrain.labelling.verdicts import Verdict, together
 
@@ -40,7 +40,10 @@ def program_version(program: str) -> str:
 
 
 def check(theorem: Theorem, program: str, seconds: float) -> list[Verdict]:
-    """The runner ends the program if it overruns; `seconds` only sets how long each attempt on a claim may take."""
+    """Return Isabelle's verdict on each step.
+
+    `seconds` only sets how long each attempt on a claim may take. The runner ends the program if it overruns.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         folder, claims = Path(scratch), sum(len(step.terms) for step in theorem.steps)
         attempt_ms = int(min(_LONGEST_ATTEMPT_MS, max(1000, 1000 * seconds / _ATTEMPTS / max(claims, 1))))
@@ -60,7 +63,7 @@ def check(theorem: Theorem, program: str, seconds: float) -> list[Verdict]:
 
 
 def session(theorem: Theorem, name: str, attempt_ms: int) -> dict[str, str]:
-    """The files of the session, by name."""
+    """Return the files of the Isabelle session that checks the theorem, by name."""
     libraries = sorted({"HOL-Library", *(path.partition(".")[0] for path in theorem.imports if "." in path)} - {"HOL"})
     root = [
         f"session {name} = HOL +",
@@ -76,7 +79,10 @@ def session(theorem: Theorem, name: str, attempt_ms: int) -> dict[str, str]:
 
 
 def read_verdicts(theorem: Theorem, folder: Path, status: int, output: str) -> list[Verdict]:
-    """After an error in the theory, such as one of syntax or type, no verdict is trusted. FoVer drops such proofs."""
+    """Return the verdicts that a build wrote in `folder`, given its exit status and output.
+
+    After an error in the theory, such as one of syntax or type, no verdict is trusted. FoVer drops such proofs.
+    """
     if status:
         errors = [line.removeprefix("***").strip() for line in output.splitlines() if line.startswith("***")]
         detail = " ".join(errors)[:500] or f"isabelle ended with status {status}: {output.strip()[-300:]}"
@@ -100,6 +106,7 @@ def _read_verdict(path: Path) -> Verdict:
 
 
 def _theory(theorem: Theorem, attempt_ms: int) -> str:
+    """Return a theory that states the theorem and runs `Judge.thy` on each claim."""
     lines = ["theory Claims", f"  imports {_quoted(['Judge', *theorem.imports])}", "begin", theorem.context, "theorem"]
     if theorem.variables:
         lines.append(f"  fixes {_variables(theorem.variables)}")
@@ -129,5 +136,5 @@ def _variables(variables: tuple[tuple[str, str | None], ...]) -> str:
 
 
 def _quoted(texts: list[str] | tuple[str, ...]) -> str:
-    """No text can end its quotes: one that holds a quote or a stray backslash becomes a term that Isabelle rejects."""
+    """Return the texts in quotes. A quote or a stray backslash becomes `?`, so that no text can end its quotes."""
     return " ".join('"' + re.sub(r'"|\\(?!<)', " ? ", text) + '"' for text in texts)

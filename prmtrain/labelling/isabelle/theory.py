@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from prmtrain.errors import InputError, brief
-from prmtrain.labelling.isabelle.tokens import Token, tokenize, written
+from prmtrain.labelling.isabelle.syntax import Token, tokenize, written
 from prmtrain.labelling.verdicts import Verdict
 
 THEOREMS = ("theorem", "lemma", "corollary", "proposition")
@@ -35,9 +35,12 @@ _PROSE = ("text", "txt", "chapter", "section", "subsection", "subsubsection", "p
 
 
 @dataclass(frozen=True)
-class Step:
-    """A `claim` is checked. Of a `given` step, such as `obtain`, the terms are only assumed. An `aside` changes no
-    fact. After an `opaque` step, such as `assume`, it is not known what holds."""
+class ProofStep:
+    """One step of a proof, of one of four kinds.
+
+    A `claim` is checked. The terms of a `given` step, such as `obtain`, are only assumed. An `aside` changes no fact.
+    After an `opaque` step, such as `assume`, it is not known what holds.
+    """
 
     text: str
     kind: Literal["claim", "given", "aside", "opaque"]
@@ -47,18 +50,20 @@ class Step:
 
 @dataclass(frozen=True)
 class Theorem:
+    """A theorem's statement, as text and taken apart, and the steps of its proof."""
+
     statement: str
     variables: tuple[tuple[str, str | None], ...]
     assumptions: tuple[str, ...]
     goals: tuple[str, ...]
-    steps: tuple[Step, ...] = ()
+    steps: tuple[ProofStep, ...] = ()
     imports: tuple[str, ...] = ()
     context: str = ""  # the definitions and the like that come before it
     line: int = 1
 
 
 def read_theory(text: str) -> list[Theorem]:
-    """The theorems, with or without a `theory` header. One that has no `proof ... qed` has no steps."""
+    """Return the theorems of a text, with or without a `theory` header. One with no `proof ... qed` has no steps."""
     tokens = _without_prose(tokenize(text))
     imports: tuple[str, ...] = ()
     if tokens and tokens[0].word == "theory":
@@ -76,8 +81,8 @@ def read_theory(text: str) -> list[Theorem]:
     return theorems
 
 
-def read_steps(text: str, *, first: bool) -> list[Step]:
-    """The steps in a piece of a proof, such as one of FoVer's `solution_steps`."""
+def read_steps(text: str, *, first: bool) -> list[ProofStep]:
+    """Return the steps in a piece of a proof, such as one of FoVer's `solution_steps`."""
     tokens = _without_prose(tokenize(text))
     if first and [token.word for token in tokens[:2]] == ["proof", "-"]:
         del tokens[:2]
@@ -85,7 +90,7 @@ def read_steps(text: str, *, first: bool) -> list[Step]:
 
 
 def _theorem(tokens: list[Token], text: str) -> tuple[Theorem, list[Token]]:
-    """The theorem, and what follows its proof."""
+    """Return the theorem with its steps, and the tokens that follow its proof."""
     end = _first(tokens, (*_JUSTIFICATIONS, "using", "unfolding", "oops"))
     theorem = _statement(tokens[:end], text)
     opening = end + _first(tokens[end:], ("proof",))
@@ -97,11 +102,12 @@ def _theorem(tokens: list[Token], text: str) -> tuple[Theorem, list[Token]]:
     first = _first(body[:closing], (*_CLAIMS, *_CHAINING, *_NAMING, *_OTHERS))
     steps = list(_steps(body[first:closing], text))
     if [token.word for token in body[:first]] not in ([], ["-"]):  # a method such as `induct` changes the goal
-        steps.insert(0, Step(written([tokens[opening], *body[:first]], text), "opaque"))
+        steps.insert(0, ProofStep(written([tokens[opening], *body[:first]], text), "opaque"))
     return replace(theorem, steps=tuple(steps)), body[closing + 1 :]
 
 
 def _statement(tokens: list[Token], text: str) -> Theorem:
+    """Read `fixes ... assumes ... shows ...` as a theorem without steps."""
     parts: dict[str, list[Token]] = {"": [], "fixes": [], "assumes": [], "shows": []}
     part = ""
     for token in tokens[1:]:
@@ -120,7 +126,8 @@ def _statement(tokens: list[Token], text: str) -> Theorem:
     return Theorem(written(tokens, text), _variables(parts["fixes"]), assumptions, goals, line=tokens[0].line)
 
 
-def _steps(tokens: list[Token], text: str) -> Iterator[Step]:
+def _steps(tokens: list[Token], text: str) -> Iterator[ProofStep]:
+    """Cut the body of a proof into steps. An inner proof stays with the step that it proves."""
     start, depth, complete = 0, 0, False
     for at, token in enumerate(tokens):
         opens = token.word in (*_CLAIMS, *_NAMING, *_OTHERS)
@@ -134,31 +141,32 @@ def _steps(tokens: list[Token], text: str) -> Iterator[Step]:
         yield _step(tokens[start:], text)
 
 
-def _step(tokens: list[Token], text: str) -> Step:
+def _step(tokens: list[Token], text: str) -> ProofStep:
+    """Return the tokens as a step. Whatever might hide a claim makes it opaque."""
     at = _first(tokens, (*_CLAIMS, *_NAMING, *_OTHERS))
     words = [token.word for token in tokens]
     if words.count("proof") > words.count("qed"):  # the steps that follow belong to an inner proof
-        return Step(written(tokens, text), "opaque")
+        return ProofStep(written(tokens, text), "opaque")
     if at == len(tokens):  # with a term in it, it is a claim whose command is misspelt
-        return Step(written(tokens, text), "aside" if all(words) else "opaque")
+        return ProofStep(written(tokens, text), "aside" if all(words) else "opaque")
     if "proof" not in words and (words.count("by") > 1 or _runs_on(tokens)):  # it has swallowed such a claim
-        return Step(written(tokens, text), "opaque")
+        return ProofStep(written(tokens, text), "opaque")
     command, nested = tokens[at].word, "proof" in words
     end = at + _first(tokens[at:], _JUSTIFICATIONS)
     shown = written(tokens if nested else tokens[:end], text)
     body = tokens[at + 1 : end]
     body = body[: _first(body, ("using", "unfolding"))]
     if command in _CLAIMS and (terms := _terms(body)):
-        return Step(shown, "given" if nested else "claim", terms)  # a label would also cover the inner proof
+        return ProofStep(shown, "given" if nested else "claim", terms)  # a label would also cover the inner proof
     where = _first(body, ("where",))
     if command in _NAMING and (terms := _terms(body[where + 1 :])):
-        return Step(shown, "given", terms, _variables(body[:where]))
+        return ProofStep(shown, "given", terms, _variables(body[:where]))
     harmless = command in ("let", "note") and THESIS not in shown
-    return Step(shown, "aside" if harmless else "opaque")
+    return ProofStep(shown, "aside" if harmless else "opaque")
 
 
 def _runs_on(tokens: list[Token]) -> bool:
-    """Whether a term follows `by`, outside the brackets in which a method has its arguments."""
+    """Return whether a term follows `by`, outside the brackets in which a method has its arguments."""
     depth = 0
     for token in tokens[_first(tokens, ("by",)) :]:
         depth += (token.word in ("(", "[")) - (token.word in (")", "]"))
@@ -168,7 +176,7 @@ def _runs_on(tokens: list[Token]) -> bool:
 
 
 def _terms(tokens: list[Token]) -> tuple[str, ...] | None:
-    """The terms of `name: "a" "b" and "c"`, or None if there is anything else."""
+    """Return the terms of `name: "a" "b" and "c"`, or None if there is anything else."""
     terms = []
     for group in _groups(tokens):
         colon = _first(group, (":",))
@@ -182,6 +190,7 @@ def _terms(tokens: list[Token]) -> tuple[str, ...] | None:
 
 
 def _variables(tokens: list[Token]) -> tuple[tuple[str, str | None], ...]:
+    """Return the names in `x y :: nat and z`, each with its type or None."""
     variables: list[tuple[str, str | None]] = []
     for group in _groups(tokens):
         colons = _first(group, ("::",))
@@ -194,6 +203,7 @@ def _variables(tokens: list[Token]) -> tuple[tuple[str, str | None], ...]:
 
 
 def _groups(tokens: list[Token]) -> list[list[Token]]:
+    """Split the tokens at each `and`."""
     groups: list[list[Token]] = [[]]
     for token in tokens:
         if token.word == "and":
@@ -204,11 +214,12 @@ def _groups(tokens: list[Token]) -> list[list[Token]]:
 
 
 def _first(tokens: list[Token], words: tuple[str, ...]) -> int:
-    """The place of the first of the words, or the end."""
+    """Return the place of the first of the words, or the length if there is none."""
     return next((at for at, token in enumerate(tokens) if token.word in words), len(tokens))
 
 
 def _closing_qed(tokens: list[Token]) -> int:
+    """Return the place of the `qed` or `oops` that ends this proof's body, or the length if there is none."""
     depth = 0
     for at, token in enumerate(tokens):
         depth += (token.word == "proof") - (token.word == "qed")
@@ -218,5 +229,6 @@ def _closing_qed(tokens: list[Token]) -> int:
 
 
 def _without_prose(tokens: list[Token]) -> list[Token]:
+    """Return the tokens without the commands that only hold prose, such as `text`."""
     prose = {at for at, token in enumerate(tokens[:-1]) if token.word in _PROSE and tokens[at + 1].term is not None}
     return [token for at, token in enumerate(tokens) if at not in prose and at - 1 not in prose]

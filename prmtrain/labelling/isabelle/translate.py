@@ -4,6 +4,7 @@ Types follow Isabelle's coercions. An operator works in the widest type of its o
 truncated even beside a `real`. A term of numerals and untyped variables takes the type of the term around it.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,11 +12,42 @@ from typing import Any
 
 from lark import Tree
 
-from prmtrain.labelling.grammar import Node, Unreadable
+from prmtrain.labelling.isabelle.syntax import in_plain_symbols
+from prmtrain.labelling.solvers.grammar import Node, Unreadable, parse
 
 NAT, INT, REAL = range(3)
 TYPES = {"nat": NAT, "int": INT, "real": REAL}
 MAX_POWER = 256
+
+# The arithmetic fragment of HOL, with its priorities.
+_GRAMMAR = r"""
+?start: term
+?term: rule | rule "::" NAME -> typed
+?rule: choice | choice "==>" rule -> implies
+?choice: implication | "if" term "then" term "else" choice -> if
+?implication: either | either "-->" implication -> implies | either "<->" implication -> iff
+?either: both ("|" both)*
+?both: negation ("&" negation)*
+?negation: relation | "~" negation -> not
+?relation: sum
+    | sum "=" sum -> equal | sum "==" sum -> equal | sum "~=" sum -> unequal
+    | sum "<" sum -> less | sum "<=" sum -> at_most | sum ">" sum -> greater | sum ">=" sum -> at_least
+    | sum "dvd" sum -> divides
+?sum: product | sum "+" product -> plus | sum "-" product -> minus
+?product: signed | product "*" signed -> times | product "/" signed -> over
+    | product "div" signed -> div | product "mod" signed -> mod
+?signed: power | "-" power -> negative
+?power: call | call "^" power -> power
+?call: atom | NAME atom+ -> call
+?atom: "(" term ")" | NAME -> name | INTEGER -> integer | DECIMAL -> decimal | "..." -> previous
+    | "\u230a" term "\u230b" -> floor | "\u2308" term "\u2309" -> ceiling
+
+NAME: /[A-Za-z](?:[A-Za-z0-9_']|\\<\^sub>)*/
+DECIMAL.2: /[0-9]+\.[0-9]+/
+INTEGER: /[0-9]+/
+%ignore /\s+/
+"""
+_BARS = re.compile("¦([^¦]*)¦")
 
 PRELUDE = """
 (define-fun monus ((a Int) (b Int)) Int (ite (< a b) 0 (- a b)))
@@ -59,9 +91,17 @@ _OPERATIONS = {
 }
 
 
+def read_term(text: str) -> Node:
+    """Parse a term of the arithmetic fragment, or raise `Unreadable`."""
+    return parse(_GRAMMAR, _BARS.sub(r"(abs (\1))", in_plain_symbols(text)))
+
+
 @dataclass
 class Translator:
-    """`types` fills as terms are read. Where nothing gives a type, it is `default`, and `guessed` is set."""
+    """Translates the terms of one theorem, and collects their variables' `types` as it goes.
+
+    Where nothing gives a type, it is `default`, and `guessed` is set.
+    """
 
     default: int
     types: dict[str, int | None] = field(default_factory=dict)  # None for a type outside the fragment
@@ -86,6 +126,7 @@ class Translator:
         self._settling = False
 
     def proposition(self, node: Node) -> str:
+        """Return a proposition as SMT-LIB, or raise `Unreadable`."""
         operator, parts = _split(node)
         if operator in _CONNECTIVES:
             return f"({_CONNECTIVES[operator]} {' '.join([self.proposition(part) for part in parts])})"
@@ -114,7 +155,7 @@ class Translator:
         return max(kind for kind, _ in types), any(fixed for _, fixed in types)
 
     def _type(self, node: Node) -> tuple[int, bool]:
-        """The narrowest type that the term can have, and whether the term itself fixes it."""
+        """Return the narrowest type that the term can have, and whether the term itself fixes it."""
         operator, parts = _split(node)
         if operator == "name":
             kind = self.types.get(parts[0], NAT)
@@ -135,7 +176,10 @@ class Translator:
         return max(kind, _AT_LEAST.get(operator, NAT)), fixed
 
     def _number(self, node: Node, wanted: int | None, power: int) -> str:
-        """The term, coerced to the type `wanted`, which is None only while types are being settled."""
+        """Return a number as SMT-LIB of the type `wanted`, which is None only while types are being inferred.
+
+        `power` is the largest exponent that is still allowed inside it.
+        """
         least, fixed = self._type(node)
         if wanted is not None and least > wanted:
             raise Unreadable(f"a term of type {[*TYPES][least]} stands where {[*TYPES][wanted]} must")
@@ -144,6 +188,7 @@ class Translator:
         return f"(to_real {smt})" if wanted == REAL and kind != REAL else smt
 
     def _operation(self, node: Node, kind: int | None, power: int) -> str:
+        """Return a number as SMT-LIB, with its outermost operator working in the type `kind`."""
         operator, parts = _split(node)
         if operator == "name":
             if kind is not None:
@@ -177,6 +222,7 @@ def smt_name(name: str) -> str:
 
 
 def _split(node: Node) -> tuple[str, list[Any]]:
+    """Return a node's operator, or the function that it applies, and the operands."""
     if node.data == "previous":
         raise Unreadable("`...` follows no equation")
     if node.data != "call":

@@ -8,11 +8,10 @@ from typing import Any
 import z3
 from lark import Tree
 
-from prmtrain.labelling.grammar import Node, Unreadable, shallow
-from prmtrain.labelling.isabelle.terms import read_term
 from prmtrain.labelling.isabelle.theory import AFTER_OPAQUE, NOT_A_CLAIM, THESIS, Theorem
-from prmtrain.labelling.isabelle.translate import NAT, PRELUDE, REAL, TYPES, Translator, smt_name
-from prmtrain.labelling.smt import Prover
+from prmtrain.labelling.isabelle.translate import NAT, PRELUDE, REAL, TYPES, Translator, read_term, smt_name
+from prmtrain.labelling.solvers.grammar import Node, Unreadable, shallow
+from prmtrain.labelling.solvers.smt import Prover
 from prmtrain.labelling.verdicts import VALID, Verdict, together
 
 VACUOUS = Verdict(True, "vacuous", "the assumptions and the earlier claims contradict each other")
@@ -26,15 +25,17 @@ _DEFINED = re.compile(rf"\b(?:definition|abbreviation|consts|axiomatization|fixe
 
 @dataclass(frozen=True)
 class _Query:
+    """One claim in SMT-LIB: do its `goals` follow from the assumptions and the earlier claims?"""
+
     types: tuple[tuple[str, int], ...]
     assumptions: tuple[str, ...]
     claims: tuple[str, ...]
     goals: tuple[str, ...]
-    whole: bool  # False if some fact could not be translated
+    complete: bool  # False if some fact could not be translated
 
 
 def check(theorem: Theorem, prover: Prover) -> Iterator[Verdict]:
-    """One verdict a step. Where the text leaves a type open, `nat`, `int` and `real` must all give the same."""
+    """Yield a verdict for each step. Where the text leaves a type open, `nat`, `int` and `real` must all agree."""
     translator = Translator(NAT)
     readings = [list(_queries(theorem, translator))]
     if translator.guessed:
@@ -50,6 +51,7 @@ def check(theorem: Theorem, prover: Prover) -> Iterator[Verdict]:
 
 
 def _queries(theorem: Theorem, translator: Translator) -> Iterator[_Query | Verdict]:
+    """Yield each step's query, or its verdict if there is nothing to ask Z3."""
     translator.types |= dict.fromkeys(_DEFINED.findall(theorem.context))  # these are no variables of the theorem
     translator.declare(theorem.variables)
     texts = (*theorem.assumptions, *theorem.goals)
@@ -59,7 +61,7 @@ def _queries(theorem: Theorem, translator: Translator) -> Iterator[_Query | Verd
     given, goals = statement[: len(theorem.assumptions)], statement[len(theorem.assumptions) :]
     assumptions = tuple(fact for fact in given if isinstance(fact, str))
     # A name from a definition would pass for a variable, of which a counter-model could say anything.
-    whole = len(assumptions) == len(given) and not theorem.context and all(map(_LIBRARY.fullmatch, theorem.imports))
+    complete = len(assumptions) == len(given) and not theorem.context and all(map(_LIBRARY.fullmatch, theorem.imports))
     claims: list[str] = []
     previous: Node | Unreadable | None = None
     lost = False
@@ -82,13 +84,16 @@ def _queries(theorem: Theorem, translator: Translator) -> Iterator[_Query | Verd
             yield Verdict(None, "outside_fragment", str(faults[0]))
         else:
             types = tuple((name, kind) for name, kind in translator.types.items() if kind is not None)
-            yield _Query(types, assumptions, tuple(claims), tuple(facts), whole)
+            yield _Query(types, assumptions, tuple(claims), tuple(facts), complete)
         claims += facts
-        whole &= len(facts) == len(parts)
+        complete &= len(facts) == len(parts)
 
 
 def _read(text: str, previous: Node | Unreadable | None = None) -> Node | Unreadable:
-    """`...` stands for the right side of the `previous` claim. Isabelle turns `>` round, so that is not read."""
+    """Return a term's tree, or the error that says why it has none.
+
+    `...` stands for the right side of the `previous` claim. Isabelle turns `>` round, so that is not read.
+    """
     try:
         term = read_term(text)
         holes = list(term.find_data("previous"))
@@ -102,7 +107,7 @@ def _read(text: str, previous: Node | Unreadable | None = None) -> Node | Unread
 
 
 def _keep_annotations(texts: Sequence[str], terms: Sequence[Node | Unreadable], translator: Translator) -> None:
-    """A term that cannot be read still gives its variables their types. Without them, an `int` may pass for a `nat`."""
+    """Take the variables' types from terms that cannot be read. Without them, an `int` may pass for a `nat`."""
     for text, term in zip(texts, terms, strict=True):
         if isinstance(term, Unreadable):
             for name, kind in _ANNOTATION.findall(text):
@@ -110,6 +115,7 @@ def _keep_annotations(texts: Sequence[str], terms: Sequence[Node | Unreadable], 
 
 
 def _translate(terms: Sequence[Node | Unreadable], translator: Translator) -> list[str | Unreadable]:
+    """Return each term as SMT-LIB, or the error that says why it cannot be translated."""
     translator.infer([term for term in terms if isinstance(term, Tree)])
     results: list[str | Unreadable] = []
     for term in terms:
@@ -121,6 +127,8 @@ def _translate(terms: Sequence[Node | Unreadable], translator: Translator) -> li
 
 
 def _decide(query: _Query, prover: Prover, known: _Consistency) -> Verdict:
+    """Return the verdict on a claim. One that holds only because its facts contradict each other is `VACUOUS`."""
+
     def follows(facts: Sequence[str], goal: str) -> Verdict:
         lines = [f"(declare-const {smt_name(name)} {'Real' if kind == REAL else 'Int'})" for name, kind in query.types]
         bounds = [f"(>= {smt_name(name)} 0)" for name, kind in query.types if kind == NAT]
@@ -136,7 +144,7 @@ def _decide(query: _Query, prover: Prover, known: _Consistency) -> Verdict:
 
     facts, goal = (*query.assumptions, *query.claims), f"(and {' '.join(query.goals)})"
     verdict = follows(facts, goal)
-    if verdict.valid is False and not query.whole and not follows(facts, f"(not {goal})").valid:
+    if verdict.valid is False and not query.complete and not follows(facts, f"(not {goal})").valid:
         return Verdict(None, "outside_fragment", "it may follow from a fact that is outside the fragment")
     if not verdict.valid:
         return verdict
@@ -148,6 +156,7 @@ def _decide(query: _Query, prover: Prover, known: _Consistency) -> Verdict:
 
 
 def _values(model: Any, types: Sequence[tuple[str, int]]) -> dict[str, str]:
+    """Return the variables' values in Z3's model."""
     values = {}
     for name, kind in types:
         variable = (z3.Real if kind == REAL else z3.Int)(smt_name(name).strip("|"), model.ctx)

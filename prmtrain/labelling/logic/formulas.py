@@ -9,8 +9,8 @@ from typing import Any
 import z3
 from lark import Tree
 
-from prmtrain.labelling.grammar import Node, Unreadable, parse
-from prmtrain.labelling.smt import Prover
+from prmtrain.labelling.solvers.grammar import Node, Unreadable, parse
+from prmtrain.labelling.solvers.smt import Prover
 from prmtrain.labelling.verdicts import Verdict
 
 NAME = r"(?:fact|sent|int|assump)[0-9]+|hypothesis"
@@ -52,6 +52,8 @@ _MAX_EXPANDED = 200_000  # a formula may name earlier ones, and so double at eac
 
 @dataclass(frozen=True, slots=True)
 class Formula:
+    """A formula as SMT-LIB text, with the symbols that a query must declare for it."""
+
     smt: str
     symbols: frozenset[tuple[str, str]] = frozenset()  # kind and name
 
@@ -60,7 +62,7 @@ ABSURD = Formula("false")
 
 
 def read_formula(text: str, named: Callable[[str], Formula] | None = None) -> Formula:
-    """`named` gives the formula that a name such as `hypothesis` stands for."""
+    """Parse a formula, or raise `Unreadable`. `named` gives the formula for a name such as `hypothesis`."""
     between = _SYMBOL.split(text) if len(text) <= _LONGEST_SHAPE else None
     if between is None or (shape := _shape(tuple(between))) is None:
         return _compile(parse(_GRAMMAR, text), frozenset(), named)
@@ -79,6 +81,7 @@ def negated(formula: Formula) -> Formula:
 
 
 def entails(prover: Prover, premises: Sequence[Formula], conclusion: Formula, *, explain: bool = True) -> Verdict:
+    """Return whether the conclusion follows. With `explain`, an invalid verdict has a counter-model."""
     formulas = [*premises, negated(conclusion)]
     symbols = sorted(_symbols(formulas))
     lines = ["(declare-sort Thing 0)"]
@@ -89,7 +92,10 @@ def entails(prover: Prover, premises: Sequence[Formula], conclusion: Formula, *,
 
 @lru_cache(maxsize=4096)
 def _shape(between: tuple[str, ...]) -> Formula | None:
-    """The formula with {0}, {1}... for its symbols. A corpus has few shapes, and parsing costs more than solving."""
+    """Return the formula with {0}, {1}... for its symbols, given the text between them.
+
+    It is cached, since a corpus has few shapes and parsing costs more than solving.
+    """
     text = between[0] + "".join(f"{{{place}}}{after}" for place, after in enumerate(between[1:]))
     try:
         return _compile(parse(_GRAMMAR, text), frozenset(), None)
@@ -102,6 +108,7 @@ def _symbols(formulas: Iterable[Formula]) -> frozenset[tuple[str, str]]:
 
 
 def _compile(node: Node, bound: frozenset[str], named: Callable[[str], Formula] | None) -> Formula:
+    """Translate a tree to SMT-LIB. `bound` are the variables of the quantifiers around it."""
     match node:
         case Tree(data="proposition", children=[str(name)]):
             return Formula(f"|proposition {name}|", frozenset({("proposition", str(name))}))
@@ -125,7 +132,7 @@ def _compile(node: Node, bound: frozenset[str], named: Callable[[str], Formula] 
 
 
 def _truth_values(model: Any, symbols: Sequence[tuple[str, str]]) -> dict[str, bool]:
-    """Every atom's value. Individuals that no constant names are #1, #2 and so on.
+    """Return every atom's value in Z3's model. Individuals that no constant names are #1, #2 and so on.
 
     The language has no equality, so it does not matter whether two constants name one individual.
     """

@@ -1,124 +1,123 @@
-"""`prmtrain label logic`: proofs that are given, generated, or sampled from a policy."""
+"""`prmtrain label logic`: proofs that are given, generated, or sampled from a policy.
+
+The other modules of this folder need the `z3` extra, so they are imported on first use.
+"""
 
 import random
+import re
 import time
-from collections.abc import Iterator
+from argparse import ArgumentTypeError
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Literal, Self
 
-from prmtrain.data.formats.base import answer_text, get
-from prmtrain.data.problems import row_id
-from prmtrain.data.rows import Row
-from prmtrain.errors import InputError, brief
-from prmtrain.labelling.logic import sampling
-from prmtrain.labelling.logic.formulas import read_formula
-from prmtrain.labelling.logic.generate import generate
-from prmtrain.labelling.logic.problems import ANSWERS, Problem, read_problem, write_problem
-from prmtrain.labelling.logic.proofs import Proof, parts_of, stated_answer
-from prmtrain.labelling.runner import Item, Labeller, Result
-from prmtrain.labelling.smt import Prover
-from prmtrain.labelling.stepwise import other_fields, row_trace
-from prmtrain.labelling.verdicts import joined, labelled
-from prmtrain.policy import Policy, PolicySettings, Prompt
+from prmtrain.errors import InputError
+from prmtrain.labelling.base import Item, Labelled, require, setting
+from prmtrain.labelling.rows import Inputs
+from prmtrain.labelling.runner import RunOptions
+from prmtrain.labelling.verdicts import ProofLabeller, as_checked
+from prmtrain.policy import PolicySettings, Prompt
 from prmtrain.types import Trace
 
-_GOLD_FIELDS = ("gold_answer", "proof_label", "world_assump_label")
-_NO_PROOF = "(to be sampled)"
+_MOST_DEPTH = 1000
 
 
-def read_item(row: Row, *, sampled: bool) -> Item:
-    """The item's data is the row as a trace. A row whose proof will be `sampled` needs no steps."""
-    fields = row.fields
-    if fields.get("problem") is None and "hypothesis_formula" in fields:
-        text = write_problem(get(fields, "hypothesis_formula", str), get(fields, "facts_formula", str))
-    else:
-        text = get(fields, "problem", str)
-    read_problem(text)
-    trace = Trace(text, [_NO_PROOF], extra=other_fields(row)) if sampled else row_trace(row, text)
-    if trace is None:
-        raise InputError("the row has neither 'solution_steps' nor 'steps'. To sample proofs, give --policy")
-    return Item(row_id(row), replace(trace, gold_answer=_gold_answer(fields)), row.origin)
-
-
-def _gold_answer(fields: dict[str, Any]) -> str | None:
-    for key in _GOLD_FIELDS:
-        if (given := answer_text(fields, key)) is not None:
-            if (answer := given.strip().strip("_").upper()) not in ANSWERS:
-                raise InputError(f"{key!r} is {brief(given)}; it must be PROVED, DISPROVED or UNKNOWN")
-            return answer
-    return None
+def _depth(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", text)
+    if found is None or not 1 <= int(found[1]) <= int(found[2] or found[1]) <= _MOST_DEPTH:
+        raise ArgumentTypeError(f"{text!r} is not a depth from 1 to {_MOST_DEPTH}, such as 3 or 2-5")
+    return int(found[1]), int(found[2] or found[1])
 
 
 @dataclass(frozen=True)
 class Generation:
-    depth: tuple[int, int]
-    error_rate: float
-    distractors: int
+    """How problems are generated. This is what a trace records of the three settings with these names."""
+
+    depth: tuple[int, int] = (1, 4)
+    error_rate: float = 0.3
+    distractors: int = 3
 
 
 @dataclass(frozen=True)
-class Logic(Labeller):
-    verdict: str = "steps"
+class Logic(ProofLabeller):
+    """Check each step of formal-logic proofs with Z3. The proofs are given, generated, or sampled from a policy.
+
+    INPUT holds FoVer's formal-logic rows or, with --policy, FLD's problems. In a generated proof, an error may be put
+    into each step that cites a rule, and into the answer.
+    """
+
+    name = "logic"
+    fields = ("steps", "hypothesis_formula", "facts_formula", "proof_label", "world_assump_label")
+    time_limit = 300.0
+
+    verdict: Literal["steps", "gold"] = setting(
+        "steps", "the final answer must follow from the steps before it (default), or be the gold answer"
+    )
     generation: Generation | None = None
     policy: PolicySettings | None = None
-    samples: int | None = None
-    seconds: float = field(default=60, compare=False)
+    samples: int | None = setting(None, "the policy's proofs a problem (default: 1)", least=1)
+    seconds: float = field(default=time_limit, compare=False)
+    generate: int | None = setting(None, "make N problems with proofs, in place of INPUT", compare=False, least=1)
+    depth: tuple[int, int] | None = setting(
+        None, "a generated proof's steps before its answer (default: 1-4)", compare=False, type=_depth, metavar="N[-M]"
+    )
+    error_rate: float | None = setting(
+        None, "the chance of each generated error (default: 0.3)", compare=False, between=(0, 1), metavar="P"
+    )
+    distractors: int | None = setting(None, "generated facts that no step needs (default: 3)", compare=False, least=0)
 
     def describe(self) -> dict[str, Any]:
         last = "follows from the steps before it" if self.verdict == "steps" else "is the gold answer"
         meaning = f"true: the step follows from the premises that it cites, or the final answer {last}"
-        return {"method": "logic", "meaning": meaning, "z3": version("z3-solver")}
+        return {"meaning": meaning, "z3": version("z3-solver")}
 
-    @cached_property
-    def _policy(self) -> Policy | None:
-        return None if self.policy is None else self.policy.load()
+    def _prepared(self, options: RunOptions) -> Self:
+        require("z3", "z3", "lark")
+        given = {name: value for name in vars(Generation()) if (value := getattr(self, name)) is not None}
+        if given and not self.generate:
+            raise InputError(f"--{next(iter(given)).replace('_', '-')} has no effect without --generate.")
+        if self.policy is not None:
+            if "error_rate" in given:
+                raise InputError("--error-rate has no effect with --policy, which writes the proofs.")
+            given["error_rate"] = 0.0
+        generation = Generation(**given) if self.generate else None
+        return replace(super()._prepared(options), generation=generation)
+
+    def _items(self, inputs: Inputs) -> Iterable[Item]:
+        if bool(inputs.sources) == bool(self.generate):
+            raise InputError("give either INPUT or --generate N.")
+        if not self.generate:
+            return super()._items(inputs)
+        return [Item(f"logic-{inputs.options.seed}-{at}", at, f"problem {at}") for at in range(self.generate)]
+
+    def read(self, row: dict[str, Any]) -> Trace:
+        from prmtrain.labelling.logic.proofs import read_row
+
+        return read_row(row, sampled=self.policy is not None)
 
     def start(self) -> None:
+        from prmtrain.labelling.logic.formulas import read_formula
+
         read_formula("#F#")  # builds the parser
-        _ = self._policy
+        super().start()
 
-    def label(self, item: Item, seed: int) -> Iterator[Result]:
-        deadline, record = time.monotonic() + self.seconds, dict[str, Any]()
-        if self.generation is None:
-            given: Trace = item.data
-        else:
-            rng, plan = random.Random(seed), self.generation
-            given, errors = generate(rng, rng.randint(*plan.depth), plan.error_rate, plan.distractors)
-            record["injected_errors"] = [{"step": step, "kind": kind} for step, kind in errors.items()]
-        traces, done = [given], []
-        if self._policy is not None:
-            traces, done, record = *self._sample(self._policy, given, seed), {}
-        waiting = [labelled(trace, [], **record) for trace in traces]
-        yield joined([*done, *waiting])
-        problem, prover = read_problem(given.problem), Prover(deadline - time.monotonic())
-        gold = given.gold_answer or problem.answer(prover)
-        for trace in traces:
-            done.append(self._check(trace, problem, prover, gold, record))
-            del waiting[0]
-            yield joined([*done, *waiting])
+    def label(self, item: Any, seed: int) -> Iterator[Labelled]:
+        """Check the proofs of one problem. The item is a trace, or the number of a problem to generate."""
+        from prmtrain.labelling.logic import generate, proofs
 
-    def _check(
-        self, trace: Trace, problem: Problem, prover: Prover, gold: str | None, record: dict[str, Any]
-    ) -> Result:
-        proof = Proof(problem, prover, gold=self.verdict == "gold", answer=gold)
-        verdicts = [proof.check(step) for step in trace.steps]
-        answer = stated_answer(["", *parts_of(trace.steps[-1])][-1])
-        correct = trace.correct if answer is None or gold is None else answer == gold
-        trace = replace(trace, answer=answer or trace.answer, gold_answer=gold, correct=correct)
-        return labelled(trace, verdicts, **record)
-
-    def _sample(self, policy: Policy, given: Trace, seed: int) -> tuple[list[Trace], list[Result]]:
-        """The proofs, and the counts of the replies that are none."""
-        prompt = Prompt(
-            sampling.prompt(given.problem), prefix=sampling.OPENING, n=self.samples or 1, seed=seed, stop=sampling.STOP
-        )
-        traces, dropped = [], []
-        for reply in policy.sample([prompt])[0]:
-            if steps := sampling.read_reply(reply.text):
-                traces.append(replace(given, steps=steps, labels=()))
-            else:
-                cause = "as_cut_off" if reply.finish == "length" else "with_no_proof_label"
-                dropped.append(Result(counts={f"samples_dropped_{cause}": 1}))
-        return traces, dropped
+        deadline = time.monotonic() + self.seconds
+        record = {}
+        if plan := self.generation:
+            rng = random.Random(seed)
+            item, errors = generate.generate(rng, rng.randint(*plan.depth), plan.error_rate, plan.distractors)
+            if self.policy is None:
+                record["injected_errors"] = [{"step": step, "kind": kind} for step, kind in errors.items()]
+        traces, dropped = [item], Counter[str]()
+        if self.policy is not None:
+            prompt = Prompt(generate.prompt(item.problem), generate.OPENING, seed=seed, stop=generate.STOP)
+            replies, dropped = self._sample(prompt, generate.read_reply, "samples_dropped_with_no_proof_label")
+            traces = [replace(item, steps=steps, labels=()) for steps in replies]
+        checked = proofs.check_proofs(item, traces, deadline, against_gold=self.verdict == "gold")
+        return as_checked(traces, checked, dropped, **record)

@@ -1,17 +1,27 @@
-"""Checks a proof one step at a time, each from the premises that it cites.
+"""Problems as FoVer and FLD write them, and the check of a proof: each step from the premises that it cites.
 
 Labels are local: what a wrong step concludes may still be cited. Each line remembers the assumptions that it rests on.
 """
 
 import re
-from dataclasses import dataclass
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from prmtrain.labelling.grammar import Unreadable
+from prmtrain.data.formats.base import answer_text, get
+from prmtrain.errors import InputError, brief
 from prmtrain.labelling.logic.formulas import ABSURD, NAME, Formula, combine, entails, negated, read_formula
-from prmtrain.labelling.logic.problems import ANSWERS, Problem
-from prmtrain.labelling.smt import Prover
+from prmtrain.labelling.rows import other_fields, row_trace
+from prmtrain.labelling.solvers.grammar import Unreadable
+from prmtrain.labelling.solvers.smt import Prover
 from prmtrain.labelling.verdicts import VALID, Verdict, together
+from prmtrain.types import Trace
 
+ANSWERS = ("PROVED", "DISPROVED", "UNKNOWN")
+
+_HEADING = re.compile(r"\$(hypothesis|context|facts)\$[ \t]*:")
+_FACT = re.compile(r"((?:fact|sent)[0-9]+)\s*:")
 _ANSWER = re.compile(rf"(?:the final answer is:?|\$proof_label\$:)\s*_*({'|'.join(ANSWERS)})_*\.?", re.IGNORECASE)
 _ARROW = re.compile("->|\u2192")
 _PREMISE = re.compile(rf"void|¬hypothesis|{NAME}|\[assump[0-9]+\]")
@@ -20,37 +30,130 @@ _BETWEEN_PARTS = re.compile(rf";|\n(?=[ \t]*\[?(?:void|{NAME}|the final|\$proof)
 _GOALS = ("hypothesis", "¬hypothesis")
 
 
+@dataclass(frozen=True)
+class LogicProblem:
+    """A hypothesis, and the facts by their names."""
+
+    hypothesis: Formula
+    facts: Mapping[str, Formula]
+
+    def answer(self, prover: Prover) -> str | None:
+        """Return what the facts say of the hypothesis; None if they contradict each other, or Z3 cannot tell."""
+        facts = list(self.facts.values())
+        proved = entails(prover, facts, self.hypothesis, explain=False).valid
+        disproved = entails(prover, facts, negated(self.hypothesis), explain=False).valid
+        if proved is None or disproved is None or (proved and disproved):
+            return None
+        return "PROVED" if proved else "DISPROVED" if disproved else "UNKNOWN"
+
+
+def write_problem(hypothesis: str, facts: str) -> str:
+    """Return a problem's text as FoVer lays it out, with one fact a line."""
+    lines = _FACT.sub(r"\n\1:", facts).splitlines()
+    return f"$hypothesis$: {hypothesis.strip()}\n\n$context$:\n" + "\n".join(filter(None, map(str.strip, lines)))
+
+
+def read_problem(text: str) -> LogicProblem:
+    """Parse a problem. Text before the headings, such as FoVer's definition of the task, is passed over."""
+    _, *parts = _HEADING.split(text)
+    sections = {name.replace("facts", "context"): body for name, body in zip(parts[::2], parts[1::2], strict=True)}
+    if len(sections) != 2 or len(parts) != 4:
+        raise InputError("the problem must have one `$hypothesis$:` and one `$context$:`, followed by formulas")
+    stray, *numbered = _FACT.split(sections["context"])
+    if stray.strip():
+        raise InputError(f"each fact must start with a name such as `fact1:`, but there is {brief(stray.strip())}")
+    facts: dict[str, Formula] = {}
+    for name, formula in zip(numbered[::2], numbered[1::2], strict=True):
+        if name in facts:
+            raise InputError(f"the problem has {name} twice")
+        facts[name] = _formula(formula, name)
+    return LogicProblem(_formula(sections["hypothesis"], "the hypothesis"), facts)
+
+
+def _formula(text: str, name: str) -> Formula:
+    try:
+        return read_formula(text.strip())
+    except Unreadable as error:
+        raise InputError(f"{name}, {brief(text.strip())}, is not an FLD formula: {error}") from None
+
+
+def read_row(fields: dict[str, Any], *, sampled: bool) -> Trace:
+    """Return one of FoVer's or FLD's rows as a trace. A row whose proof will be `sampled` needs no steps."""
+    if fields.get("problem") is None and "hypothesis_formula" in fields:
+        text = write_problem(get(fields, "hypothesis_formula", str), get(fields, "facts_formula", str))
+    else:
+        text = get(fields, "problem", str)
+    read_problem(text)
+    trace = Trace(text, ["(to be sampled)"], extra=other_fields(fields)) if sampled else row_trace(fields, text)
+    if trace is None:
+        raise InputError("the row has neither 'solution_steps' nor 'steps'. To sample proofs, give --policy")
+    return replace(trace, gold_answer=_gold_answer(fields))
+
+
+def _gold_answer(fields: dict[str, Any]) -> str | None:
+    for key in ("gold_answer", "proof_label", "world_assump_label"):
+        if (given := answer_text(fields, key)) is not None:
+            if (answer := given.strip().strip("_").upper()) not in ANSWERS:
+                raise InputError(f"{key!r} is {brief(given)}; it must be PROVED, DISPROVED or UNKNOWN")
+            return answer
+    return None
+
+
+def check_proofs(
+    given: Trace, traces: Sequence[Trace], deadline: float, *, against_gold: bool
+) -> Iterator[tuple[Trace, list[Verdict]]]:
+    """Yield each proof of the `given` problem, with its answer and outcome filled in, and its steps' verdicts."""
+    problem = read_problem(given.problem)
+    prover = Prover(deadline - time.monotonic())
+    gold = given.gold_answer or problem.answer(prover)
+    for trace in traces:
+        proof = Proof(problem, prover, gold=against_gold, answer=gold)
+        verdicts = [proof.check(step) for step in trace.steps]
+        answer = stated_answer(["", *parts_of(trace.steps[-1])][-1])
+        correct = trace.correct if answer is None or gold is None else answer == gold
+        yield replace(trace, answer=answer or trace.answer, gold_answer=gold, correct=correct), verdicts
+
+
 @dataclass(frozen=True, slots=True)
 class _Line:
+    """A fact, or the conclusion of a step, that later steps may cite."""
+
     formula: Formula | None  # None if it could not be read
     rests_on: frozenset[int] = frozenset()  # places in `Proof._assumptions`
 
 
 class _Undefined(Exception):
+    """A formula uses a name that no fact or earlier step has."""
+
     pass
 
 
 def stated_answer(text: str) -> str | None:
+    """Return PROVED, DISPROVED or UNKNOWN if the text is a final answer."""
     return found[1].upper() if (found := _ANSWER.fullmatch(text.strip())) else None
 
 
 def parts_of(step: str) -> list[str]:
-    """FoVer merges some neighbouring steps into one."""
+    """Return the inferences in a step. There may be several, since FoVer merges some neighbouring steps."""
     return [part.strip() for part in _BETWEEN_PARTS.split(step) if part.strip()]
 
 
 class Proof:
-    """With `gold`, the final answer is held against the problem's answer, not against the steps before it."""
+    """Checks the steps of one proof, and remembers what they conclude.
 
-    def __init__(self, problem: Problem, prover: Prover, *, gold: bool = False, answer: str | None = None) -> None:
-        self._problem, self._prover, self._gold, self._answer = problem, prover, gold, answer
+    With `gold`, the final answer must equal `answer`. Otherwise it must follow from the steps before it.
+    """
+
+    def __init__(self, problem: LogicProblem, prover: Prover, *, gold: bool = False, answer: str | None = None) -> None:
+        self._problem, self._prover = problem, prover
+        self._gold, self._answer = gold, answer
         self._lines = {name: _Line(formula) for name, formula in problem.facts.items()}
         self._assumptions: list[tuple[str, Formula | None]] = []
         self._discharged: set[int] = set()
         self._shown: list[Formula | None] = []  # conclusions that rest on no assumption
 
     def check(self, step: str) -> Verdict:
-        """Call it with each step in order."""
+        """Return the verdict on the next step."""
         return together([self._check_part(part) for part in parts_of(step) or [""]])
 
     def _check_part(self, text: str) -> Verdict:
@@ -65,6 +168,7 @@ class Proof:
         return Verdict(None, "unreadable", "a step is `fact1 & int1 -> int2: FORMULA`, or the final answer")
 
     def _inference(self, cited: list[str], right: str) -> Verdict:
+        """Check one inference and record its conclusion. `right` is the text after the arrow."""
         definition = _DEFINITION.match(right)
         text = right[definition.end() :].strip() if definition else right
         name = definition[1] if definition else "".join(right.split()).replace("~", "¬")
@@ -91,7 +195,10 @@ class Proof:
         return VALID if assumed else entails(self._prover, premises, conclusion)
 
     def _premises(self, cited: list[str], faults: list[Verdict]) -> tuple[list[Formula], frozenset[int]]:
-        """The formulas that a step may use, and the assumptions that it goes on resting on."""
+        """Return the formulas that a step may use, and the assumptions that it still rests on.
+
+        Citing `[assump1]` discharges that assumption. A bad citation adds a verdict to `faults`.
+        """
         faults += [_undefined(name) for name in (name.strip("[]") for name in cited) if name not in self._lines]
         ended = {name: self._lines[name[1:-1]] for name in cited if name[0] == "[" and name[1:-1] in self._lines}
         closing = frozenset(place for line in ended.values() for place in line.rests_on)
@@ -128,6 +235,7 @@ class Proof:
         return VALID if answer == self._answer else Verdict(False, "wrong_answer", f"the answer is {self._answer}")
 
     def _against_steps(self, answer: str) -> Verdict:
+        """Return whether the final answer follows from the conclusions that rest on no assumption."""
         shown = [formula for formula in self._shown if formula is not None]
         # A wrong step may contradict an earlier one, and then any answer would follow. The later word stands.
         if len(shown) > 1 and entails(self._prover, shown, ABSURD, explain=False).valid is not False:
@@ -150,6 +258,7 @@ class Proof:
         return verdict
 
     def _left_open(self, shown: list[Formula], name: str, goal: Formula) -> Verdict:
+        """Return a valid verdict if the conclusions do not entail the goal."""
         verdict = entails(self._prover, shown, goal, explain=False)
         if verdict.valid is None:
             return verdict

@@ -21,7 +21,7 @@ def domain_text(name: str) -> str:
 
 
 def generate(name: str, size: int, rng: random.Random) -> str:
-    """A problem with `size` blocks, towns or islands. They get random letters, so that a name tells nothing."""
+    """Return a problem with `size` blocks, towns or islands. They get random letters, so that a name tells nothing."""
     objects, initial, goal = GENERATORS[name](rng.sample(string.ascii_lowercase, size), rng)
     return (
         f"(define (problem generated) (:domain {name})\n  (:objects {objects})\n"
@@ -30,7 +30,7 @@ def generate(name: str, size: int, rng: random.Random) -> str:
 
 
 def fitting_templates(task: Task) -> Templates:
-    """Those of the bundled domain that has just the task's actions and predicates, or else none."""
+    """Return the templates of the bundled domain with just the task's actions and predicates, or else empty ones."""
     for templates in map(_templates, GENERATORS):
         same = (set(templates.actions), set(templates.predicates)) == (set(task.schemas), set(task.predicates))
         if same and templates.fault(task) is None:
@@ -51,6 +51,7 @@ def _blocks(blocks: list[str], rng: random.Random) -> _Parts:
 
 
 def _towers(blocks: list[str], rng: random.Random) -> list[Atom]:
+    """Return the atoms of a random arrangement of the blocks."""
     atoms: list[Atom] = []
     tops: list[str] = []
     for block in rng.sample(blocks, len(blocks)):
@@ -71,7 +72,7 @@ def _courier(towns: list[str], rng: random.Random) -> _Parts:
 
 
 def _bridges(islands: list[str], rng: random.Random) -> _Parts:
-    """One route passes every gem and crosses no bridge twice. A rope bridge leads off it to a trap."""
+    """Make islands on which one route passes every gem and crosses no bridge twice. A rope bridge leads to a trap."""
     *route, trap = islands
     bridges = list(pairwise(route))
     bridges += _other_pairs(route, bridges, len(islands) // 3, rng)
@@ -87,6 +88,7 @@ def _bridges(islands: list[str], rng: random.Random) -> _Parts:
 def _other_pairs(
     places: Sequence[str], taken: Sequence[tuple[str, str]], most: int, rng: random.Random
 ) -> list[tuple[str, str]]:
+    """Return up to `most` random pairs of places that are not yet taken."""
     free = [pair for pair in combinations(places, 2) if pair not in taken]
     return rng.sample(free, min(most, len(free)))
 

@@ -15,11 +15,12 @@ _CONNECTIVES = {"AND": "and", "OR": "or", "NOT": "not", "FORALL": "forall", "EXI
 
 
 def prepare_parser() -> None:
-    """Takes a second. PDDL lets a type, a predicate, an action and an object share a name."""
+    """Load the parser, which takes a second. Let a type, a predicate, an action and an object share a name."""
     get_environment().error_used_name = False
 
 
 def parse_task(domain: str, problem: str) -> Task:
+    """Return the task, or raise `InputError` if it cannot be read or is not classical planning."""
     prepare_parser()
     try:
         parsed = _read(domain, problem)
@@ -47,8 +48,10 @@ def parse_task(domain: str, problem: str) -> Task:
 
 
 class _Members(dict[str, tuple[str, ...]]):
+    """The objects of each type."""
+
     def __missing__(self, kind: str) -> tuple[str, ...]:
-        """The parser does not list a type that has no object and that only a quantifier names."""
+        """Return no objects. The parser does not list a type that has none and that only a quantifier names."""
         return ()
 
 

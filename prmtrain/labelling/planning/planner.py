@@ -1,4 +1,4 @@
-"""Optimal plans from any reachable state, by Fast Downward's A* with LM-cut.
+"""Optimal plans from any reachable state, by Fast Downward's A* with LM-cut, and the ratings that follow from them.
 
 Fast Downward is under the GPL, and is only ever run as a program. Its translator, which takes a tenth of a second, runs
 once for a task. Each search then gets the translation with another initial state, and starts in a few milliseconds.
@@ -8,6 +8,7 @@ import math
 import re
 import subprocess
 import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.metadata import distribution
@@ -16,7 +17,10 @@ from pathlib import Path
 from prmtrain.errors import InputError
 from prmtrain.labelling.planning.task import Action, Atom, State, Task, read_action
 
-# Exit codes.
+# PDDL2PRM's five ratings. None depends on which of several optimal plans the planner happens to return.
+RATINGS = {"not executable": 0.0, "dead end": 0.25, "backtracking": 0.5, "suboptimal": 0.75, "optimal": 1.0}
+
+# Fast Downward's exit codes.
 _UNSOLVABLE = (11, 12)  # 12 is a search that ran out of states, which for A* is a proof too
 _BAD_INPUT = (1, 31)  # of the translator
 _UNSUPPORTED = 34
@@ -35,6 +39,8 @@ class _Variable:
 
 @dataclass(frozen=True)
 class _Translation:
+    """A task as Fast Downward's translator writes it, cut open at the initial state."""
+
     head: str  # the text before the initial state
     tail: str  # and after it
     variables: list[_Variable]
@@ -42,7 +48,7 @@ class _Translation:
 
 
 class Planner:
-    """Remembers every answer, and with each plan the answers for all the states along it."""
+    """Finds optimal plans for one task. It remembers each, and with it the plans from all the states along it."""
 
     def __init__(self, task: Task, domain: str, problem: str, scratch: Path) -> None:
         self.task = task
@@ -52,7 +58,7 @@ class Planner:
         self._known: dict[State, tuple[float, tuple[Action, ...]]] = {}
 
     def distance(self, state: State) -> float:
-        """The cost of an optimal plan; infinite at a dead end."""
+        """Return the cost of an optimal plan, which is infinite at a dead end."""
         return self._solve(state)[0]
 
     def plan(self, state: State) -> tuple[Action, ...]:
@@ -80,6 +86,7 @@ class Planner:
         return self._known[state]
 
     def _search(self, state: State) -> tuple[Action, ...] | None:
+        """Run Fast Downward from this state, and return its plan, or None if there is none."""
         translation, plan_file = self._translation, self._scratch / "plan"
         values = "".join(f"{variable.value(state)}\n" for variable in translation.variables)
         command = [str(_program()), "--search", f"astar({self._heuristic}())", "--internal-plan-file", str(plan_file)]
@@ -115,6 +122,47 @@ class Planner:
         return subprocess.run(command, input=text, cwd=self._scratch, capture_output=True, text=True, check=False)
 
 
+def rate(planner: Planner, visited: Sequence[State], action: Action) -> str:
+    """Return the name of an action's rating in the last of the `visited` states."""
+    task, state = planner.task, visited[-1]
+    if task.obstacle(state, action):
+        return "not executable"
+    after = task.apply(state, action)
+    if math.isinf(planner.distance(state)) or math.isinf(planner.distance(after)):
+        return "dead end"
+    if task.cost(action) + planner.distance(after) == planner.distance(state):
+        return "optimal"
+    return "suboptimal" if _goes_on_without(planner, after, visited) else "backtracking"
+
+
+def _goes_on_without(planner: Planner, start: State, visited: Sequence[State]) -> bool:
+    """Return whether some optimal plan from `start` avoids every visited state.
+
+    Distance never rises along an optimal plan, so a state nearer the goal than all the visited ones settles it.
+    """
+    nearest, seen = min(map(planner.distance, visited)), set(visited)
+    stack = [iter([start])]
+    while stack:
+        if (state := next(stack[-1], None)) is None:
+            stack.pop()
+        elif state not in seen:
+            if planner.distance(state) < nearest or planner.task.solved(state):
+                return True
+            seen.add(state)
+            stack.append(_optimal_successors(planner, state, seen))
+    return False
+
+
+def _optimal_successors(planner: Planner, state: State, seen: set[State]) -> Iterator[State]:
+    """Yield the next states on optimal plans. The planner's own comes first, since each other one costs a search."""
+    task = planner.task
+    yield task.apply(state, planner.plan(state)[0])
+    for action in planner.executable(state):
+        after = task.apply(state, action)
+        if after not in seen and task.cost(action) + planner.distance(after) == planner.distance(state):
+            yield after
+
+
 def _variable(block: str, initial: int) -> _Variable:
     _, layer, _, *values = block.split("\n")
     if layer != "-1":  # derived: the search works it out from its default
@@ -124,12 +172,11 @@ def _variable(block: str, initial: int) -> _Variable:
 
 
 def _gist(done: subprocess.CompletedProcess[str]) -> str:
+    """Return the end of a program's output, for an error message."""
     return " ".join(" ".join((done.stderr.strip() or done.stdout).splitlines()[-3:]).split())[-300:]
 
 
 @cache
 def _program() -> Path:
-    name = "downward.exe" if sys.platform == "win32" else "downward"
-    return Path(
-        str(distribution("up-fast-downward").locate_file(f"up_fast_downward/downward/builds/release/bin/{name}"))
-    )
+    program = "up_fast_downward/downward/builds/release/bin/downward"
+    return Path(str(distribution("up-fast-downward").locate_file(program)))

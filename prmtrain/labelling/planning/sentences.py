@@ -19,7 +19,10 @@ _PLACE = re.compile(r"\{([^{}]*)\}")
 
 
 class Templates(Section):
-    """A template names an argument by its place from 0, or by its parameter without the `?`."""
+    """A sentence for each action and predicate.
+
+    A template names an argument by its place from 0, or by its parameter without the `?`.
+    """
 
     format_version: Literal[1] = 1
     actions: dict[str, str] = {}  # noqa: RUF012 - pydantic copies a default
@@ -31,7 +34,10 @@ class Templates(Section):
         return {name.lower(): template for name, template in templates.items()}
 
     def fault(self, task: Task) -> str | None:
-        """Why these do not fit the task. A template that left out an argument would make two actions read alike."""
+        """Return why these do not fit the task, or None if they do.
+
+        A template must use every argument, or two different actions would read alike.
+        """
         signatures = {"action": _action_parameters(task), "predicate": task.predicates}
         for kind, templates in (("action", self.actions), ("predicate", self.predicates)):
             for name, template in templates.items():
@@ -51,6 +57,8 @@ def read_templates(path: Path) -> Templates:
 
 @dataclass(frozen=True)
 class Writer:
+    """Writes a task and its actions as English."""
+
     task: Task
     templates: Templates
 
@@ -59,6 +67,7 @@ class Writer:
             raise InputError(fault)
 
     def step(self, action: Action) -> str:
+        """Return an action as a sentence."""
         name, *arguments = action
         parameters = _action_parameters(self.task).get(name, ())
         if name in self.templates.actions and len(arguments) == len(parameters):
@@ -68,6 +77,7 @@ class Writer:
         return f"{words.capitalize()} {', '.join(arguments)}".rstrip() + "."
 
     def problem(self, *, rules: bool) -> str:
+        """Return the task as the text of a problem: with `rules`, what each action needs and does comes first."""
         kinds = defaultdict(list)
         for name, kind in self.task.objects.items():
             kinds[kind].append(name)
@@ -87,13 +97,10 @@ class Writer:
         )
 
     def _rule(self, name: str, schema: Schema, costs: bool) -> str:
+        typed = any(kind != "object" for _, kind in schema.parameters)
         parts = [
             self.step((name, *(variable for variable, _ in schema.parameters))),
-            *(
-                [f"For {_variables(schema.parameters)}."]
-                if any(kind != "object" for _, kind in schema.parameters)
-                else []
-            ),
+            *([f"For {_variables(schema.parameters)}."] if typed else []),
             f"Needs: {_listed(map(self._clause, conjuncts(schema.precondition)))}.",
             f"Makes true: {_listed(self._change(effect) for effect in schema.effects if effect.adds)}.",
             f"Makes false: {_listed(self._change(effect) for effect in schema.effects if not effect.adds)}.",

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
+from prmtrain.errors import counted
+
 Atom = tuple[str, ...]  # a predicate and its arguments; in a schema, those that begin with "?" are variables
 Action = tuple[str, ...]  # a schema's name and its arguments
 State = frozenset[Atom]
@@ -16,7 +18,7 @@ _ACTION = re.compile(r"(?:\d+(?:\.\d+)?\s*:\s*)?(?:\(([^()]+)\)(?:\s*\[[\d.]+\])
 
 @dataclass(frozen=True)
 class Condition:
-    """`kind` is "atom", "=", "not", "and", "or", "forall" or "exists"."""
+    """A precondition or a goal, as a tree. `kind` is "atom", "=", "not", "and", "or", "forall" or "exists"."""
 
     kind: str
     parts: tuple["Condition", ...] = ()
@@ -26,6 +28,8 @@ class Condition:
 
 @dataclass(frozen=True)
 class Effect:
+    """Adds or deletes an atom, for every value of its `variables` for which the condition holds."""
+
     atom: Atom
     adds: bool
     condition: Condition
@@ -34,6 +38,8 @@ class Effect:
 
 @dataclass(frozen=True)
 class Schema:
+    """An action of the domain, with variables for its arguments."""
+
     parameters: Typed
     precondition: Condition
     effects: tuple[Effect, ...]
@@ -42,6 +48,8 @@ class Schema:
 
 @dataclass(frozen=True)
 class Task:
+    """A domain together with a problem."""
+
     schemas: Mapping[str, Schema]
     predicates: Mapping[str, tuple[str, ...]]  # the names of each one's parameters
     objects: Mapping[str, str]  # each one's own type
@@ -54,21 +62,21 @@ class Task:
         return self._holds(self.goal, state, {})
 
     def malformed(self, action: Action | None) -> str | None:
-        """Why this is no action of the task, in any state."""
+        """Return why this is no action of the task in any state, or None if it is one."""
         if action is None:
             return "it is not written as an action"
         if action[0] not in self.schemas:
             return f"the domain has no action {action[0]}"
         parameters = self.schemas[action[0]].parameters
         if len(parameters) != len(action) - 1:
-            return f"{action[0]} takes {len(parameters)} argument{'s' * (len(parameters) != 1)}"
+            return f"{action[0]} takes {counted(len(parameters), 'argument')}"
         for (_, kind), name in zip(parameters, action[1:], strict=True):
             if name not in self.members[kind]:
                 return f"{name} is not of type {kind}" if name in self.objects else f"there is no object {name}"
         return None
 
     def obstacle(self, state: State, action: Action | None) -> str | None:
-        """Why the action cannot be executed, if it cannot."""
+        """Return why the action cannot be executed in this state, or None if it can."""
         if (fault := self.malformed(action)) or action is None:
             return fault
         schema, binding = self._bound(action)
@@ -80,7 +88,7 @@ class Task:
         return None
 
     def apply(self, state: State, action: Action) -> State:
-        """Conditions are read in the old state, and an atom that is both deleted and added holds."""
+        """Return the next state. Conditions are read in the old one, and an atom both deleted and added holds."""
         schema, outer = self._bound(action)
         changes: dict[bool, set[Atom]] = {False: set(), True: set()}
         for effect in schema.effects:
@@ -94,7 +102,7 @@ class Task:
         return schema.cost if isinstance(schema.cost, int) else self.numbers[_ground(schema.cost, binding)]
 
     def run(self, actions: Sequence[Action | None], start: State | None = None) -> list[State]:
-        """The first state and the state after each action, up to the first that cannot be executed."""
+        """Return the first state and the state after each action, up to the first that cannot be executed."""
         states = [self.initial if start is None else start]
         for action in actions:
             if action is None or self.obstacle(states[-1], action):
@@ -103,6 +111,7 @@ class Task:
         return states
 
     def valid(self, actions: Sequence[Action | None]) -> bool:
+        """Return whether the actions can all be executed, and reach the goal."""
         states = self.run(actions)
         return len(states) > len(actions) and self.solved(states[-1])
 
@@ -127,13 +136,13 @@ class Task:
 
 
 def read_action(text: str) -> Action | None:
-    """`(stack a b)` in any case, with or without the brackets, a comment, or a planner's `3:` and `[1]`."""
+    """Read `(stack a b)` in any case, with or without the brackets, a comment, or a planner's `3:` and `[1]`."""
     found = _ACTION.fullmatch(without_comments(text).lower())
     return tuple((found[1] or found[2]).split()) or None if found else None
 
 
 def without_comments(step: str) -> str:
-    """A comment ends with its line, and a step may have several."""
+    """Return a step without its comments. Each ends with its line, and a step may have several lines."""
     return re.sub(r";[^\r\n]*", "", step).strip()
 
 
@@ -142,6 +151,7 @@ def written(atom: Atom) -> str:
 
 
 def conjuncts(condition: Condition) -> list[Condition]:
+    """Return the parts of a condition that must all hold, with nested `and`s flattened."""
     if condition.kind != "and":
         return [condition]
     return [inner for part in condition.parts for inner in conjuncts(part)]

@@ -1,14 +1,20 @@
-"""What is checked of PDDL text before any parser sees it."""
+"""Checks of PDDL text before any parser sees it, for mistakes that the parser misses or reports badly."""
 
 import re
+from pathlib import Path
 
 from prmtrain.errors import InputError, brief
+from prmtrain.runtime.text import read_text
 
 MAX_DEPTH = 32  # of brackets; the parser takes some twenty stack frames for each
 
 
+def read_pddl(path: Path, kind: str) -> str:
+    return checked_pddl(read_text(path, errors="replace"), kind)  # only a comment may be other than ASCII
+
+
 def checked_pddl(text: str, kind: str) -> str:
-    """The text of a "domain" or "problem" without its comments, on the same lines."""
+    """Return the text of a "domain" or "problem" without its comments, or raise `InputError` with the line at fault."""
     text = re.sub(r";.*", "", re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
     text = re.sub(r"[^\S\n]", " ", text)
     if not re.match(rf"\s*\(\s*define\s*\(\s*{kind}\b", text, re.IGNORECASE):
@@ -35,7 +41,7 @@ def checked_pddl(text: str, kind: str) -> str:
 
 
 def _check_conditional_effects(text: str, kind: str) -> None:
-    """The parser takes a `when` inside a `when`, and forgets the outer condition."""
+    """Refuse a `when` inside a `when`, which the parser would accept and then forget the outer condition."""
     depth = 0  # of brackets, from the `when` that is open
     for token in re.findall(r"\(\s*when(?=\s*\()|[()]", text, re.IGNORECASE):
         if token not in "()" and depth:
@@ -45,6 +51,7 @@ def _check_conditional_effects(text: str, kind: str) -> None:
 
 
 def check_pair(domain: str, problem: str) -> None:
+    """Refuse a problem that names another domain than the one given."""
     defined = re.search(r"\(\s*domain\s+([^\s()]+)", domain.lower())
     wanted = re.search(r"\(\s*:domain\s+([^\s()]+)", problem.lower())
     if defined and wanted and defined[1] != wanted[1]:

@@ -14,9 +14,10 @@ _LONGEST_WAIT_MS = 2**31 - 1
 
 
 class Prover:
-    """It has a context of its own, since Z3's models depend on what a context has seen before.
+    """Answers the queries of one item within `seconds`.
 
-    A query gets half of the time that is left, so that a hard step does not cost the later ones their labels.
+    A query gets half of the time that is left, so that a hard step does not cost the later ones their labels. Each
+    prover has a Z3 context of its own, since Z3's models depend on what a context has seen before.
     """
 
     def __init__(self, seconds: float, *, arithmetic: bool = False) -> None:
@@ -26,7 +27,7 @@ class Prover:
         self._declared: set[str] = set()
 
     def refute(self, declarations: Sequence[str], facts: Sequence[str], describe: Describe | None = None) -> Verdict:
-        """Valid if the facts have no model. Otherwise `describe` turns Z3's model into the counter-model."""
+        """Return a valid verdict if the facts have no model. If they have one, `describe` makes it a counter-model."""
         assertions = [f"(assert {fact})" for fact in facts]
         if self._shared is None:
             # A new solver first substitutes known values, which makes most word problems linear.

@@ -16,7 +16,7 @@ class Unreadable(ValueError):
 
 
 def parse(grammar: str, text: str) -> Node:
-    """The parser is a loop over a table, so no nesting can overflow it."""
+    """Return the text's tree, or raise `Unreadable`. The parser does not recurse, so no nesting can overflow it."""
     if len(text) > MAX_LENGTH:
         raise Unreadable(f"it is longer than {MAX_LENGTH:,} characters")
     try:
@@ -31,6 +31,7 @@ def parse(grammar: str, text: str) -> Node:
 
 
 def shallow(tree: Node) -> Node:
+    """Return the tree, or raise `Unreadable` if it is nested too deeply to walk by recursion."""
     level = [tree]
     for _ in range(MAX_NESTING + 1):
         level = [child for node in level for child in node.children if isinstance(child, Tree)]
