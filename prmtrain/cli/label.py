@@ -21,6 +21,7 @@ from prmtrain.labelling.rows import refuse_row_options
 def labellers() -> dict[str, Any]:
     """Return the package's labeller classes by name. They are found by importing the files that may hold one."""
     folder = Path(labelling.__file__).parent
+    # `selection` is no labeller, and would slow down every --help with the evaluation's imports.
     modules = [path.stem for path in folder.glob("*.py") if path.stem not in ("__init__", "selection")]
     modules += [f"{path.parent.name}.labeller" for path in folder.glob("*/labeller.py")]
     values = (value for name in sorted(modules) for value in vars(import_module(f"prmtrain.labelling.{name}")).values())
