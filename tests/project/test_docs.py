@@ -1,43 +1,59 @@
+"""The docs stay true: their links resolve, their commands parse, the quick ones run, and every key is listed."""
+
 import functools
 import re
 import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 from prmtrain import cli as command_line
 from prmtrain.config.load import is_override, load_recipe, load_sft_recipe
 from prmtrain.config.recipe import PRM800KOptions, Recipe, SFTRecipe, Source
+from prmtrain.config.registry import FORMATS
 from prmtrain.config.section import dotted_keys, key_advice
-from prmtrain.data.formats import READERS
 from tests.support import ROOT, known_policy, stub_server, tiny
 from tests.support.format_samples import SAMPLES
-from tests.support.pages import blocks, commands
+from tests.support.pages import anchors, blocks, commands, first_column
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/**/README.md")]
 # Their `prmtrain` commands and their Python run as written, in order.
-QUICK = ["README.md", "docs/commands.md", "docs/inspecting.md", "docs/selecting.md", "docs/python.md"]
-
-
-def first_column(page):
-    cells = re.findall(r"^\| (.*?) \|", (ROOT / "docs" / page).read_text(), re.MULTILINE)
-    return {name for cell in cells for name in re.findall(r"`(.+?)`", cell)}
+QUICK = [
+    "README.md",
+    "docs/commands.md",
+    "docs/data.md",
+    "docs/inspecting.md",
+    "docs/packing.md",
+    "docs/selecting.md",
+    "docs/python.md",
+]
 
 
 def test_the_key_reference_matches_the_schema():
-    documented = first_column("recipes.md")
-    assert {key for key in documented if "." in key} == {key for key in dotted_keys(Recipe) if key.count(".") == 1}
-    assert {*dotted_keys(SFTRecipe)} - {*dotted_keys(Recipe)} <= first_column("sft.md")
-    assert set(Source.model_fields) <= documented
-    assert {*PRM800KOptions.model_fields, *READERS} <= first_column("data.md")
+    listed = yaml.safe_load(blocks("docs/recipes.md", "yaml")[0])
+    assert listed.keys() == Recipe.model_fields.keys()
+    documented = {f"{section}.{key}" for section in listed.keys() - {"format_version"} for key in listed[section]}
+    assert documented == {key for key in dotted_keys(Recipe) if key.count(".") == 1}
+    assert {*dotted_keys(SFTRecipe)} - {*dotted_keys(Recipe)} <= first_column("docs/sft.md")
+    assert set(Source.model_fields) <= first_column("docs/files.md")
+    assert set(PRM800KOptions.model_fields) <= first_column("docs/formats.md")
 
 
-def test_the_stated_defaults_are_the_schemas():
-    rows = re.findall(r"^\| `(\w+\.\w+)` \| `?([^\s`]+)`? \|", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE)
-    defaults = Recipe().model_dump()
-    settled = [(key, value) for key, value in rows if defaults[key.split(".")[0]][key.split(".")[1]] not in (None, ())]
-    assert len(settled) > 15
-    assert [key for key, value in settled if load_recipe(None, [f"{key}={value}"]).model_dump() != defaults] == []
+def test_the_stated_defaults_are_the_schemas(tmp_path):
+    (tmp_path / "defaults.yaml").write_text(blocks("docs/recipes.md", "yaml")[0])
+    assert load_recipe(str(tmp_path / "defaults.yaml")).model_dump() == Recipe().model_dump()
+
+
+def test_every_format_is_listed():
+    ours = {name for name in FORMATS.names() if FORMATS[name].__module__.startswith("prmtrain.")}  # not other tests'
+    assert len(ours) > 15
+    assert ours <= first_column("docs/formats.md")
+
+
+def test_every_command_is_listed():
+    _, parsers = command_line.parsers()
+    assert first_column("docs/commands.md") == set(parsers)
 
 
 def test_the_readme_lists_every_page():
@@ -47,17 +63,17 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
+    broken = []
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], path
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{path}#{anchor}")
+    assert broken == []
 
 
 def test_every_command_parses_and_its_keys_exist(monkeypatch):
     monkeypatch.setattr(command_line, "parsers", functools.cache(command_line.parsers))
-    found = [words for page in PAGES for words in commands(page)]
+    found = [words for page in PAGES for words in commands(page) if "--help" not in words]
     assert len(found) > 80
     for words in found:
         arguments = command_line._parse(words)
@@ -79,9 +95,11 @@ def test_the_quick_examples_run(cli, base_model, trained, tmp_path, monkeypatch,
         for words in commands(page):
             result = cli(*(server.url if word == "URL" else word for word in words))
             assert result.code == 0, result.err
+    names = {}
     for code in blocks(page, "python"):
-        exec(code, {})
-        assert re.match(r"\[0\.\d+, 0\.\d+\]", capsys.readouterr().out)
+        exec(code.replace(tiny.SMOLLM2, str(base_model("llama"))), names)
+    if page == "README.md":
+        assert re.search(r"^\[0\.\d+, 0\.\d+\]$", capsys.readouterr().out, re.MULTILINE)
     assert commands(page) or blocks(page, "python")
 
 
@@ -99,4 +117,4 @@ def test_the_recipes_for_moving_train_on_that_tools_rows(cli, base_model, tmp_pa
     tiny.write_jsonl(Path("rows.jsonl"), [SAMPLES[format][0]])
     small = (f"model.name_or_path={base_model('llama')}", "data.train=rows.jsonl", "data.max_length=1024")
     result = cli("train", "recipe.yaml", *small, "train.num_train_epochs=1")
-    assert "Trained for 1 steps" in result.out, result.err
+    assert re.search(r"Trained for 1 step\b", result.out), result.err
