@@ -22,6 +22,7 @@ from prmtrain.training.run import TrainResult
 MEMBERS = {
     "Format": ["name", "fields", "read", "trace"],
     "Head": ["name", "module"],
+    "Labeller": ["name", "fields", "time_limit", "read", "start", "label", "describe", "run"],
     "Markers": ["logits", "targets", "traces"],
     "Objective": ["name", "scope", "loss", "weight"],
     "Performance": ["table"],
@@ -105,7 +106,7 @@ def _python(value, name):
                 member in vars(base).get("__annotations__", ()) for base in value.__mro__
             )
             yield from _python(getattr(value, member, None), f"{name}.{member}")
-    if inspect.isroutine(value) or name in CONSTRUCTED:
+    if inspect.isfunction(value) or inspect.ismethod(value) or name in CONSTRUCTED:
         for place, each in enumerate(p for p in inspect.signature(value).parameters.values() if p.name != "self"):
             default = "" if each.default is each.empty else f"={each.default!r}"
             kind = f"{place}: " if each.kind is each.POSITIONAL_OR_KEYWORD else "**" * (each.kind is each.VAR_KEYWORD)
