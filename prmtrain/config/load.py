@@ -1,4 +1,4 @@
-"""From a YAML file and `section.key=value` overrides to a validated recipe."""
+"""Reading a recipe: from a YAML file, a shipped name or a Python mapping, with `section.key=value` overrides."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from prmtrain.runtime.files import open_output, user_path
 RECIPE_FILE = "recipe.yaml"
 METRICS_FILE = "metrics.json"
 LOG_FILE = "log.jsonl"
-# Beside a shipped recipe.
+# The files that may stand beside a shipped recipe.
 SFT_FILE = "sft.yaml"
 SWEEP_FILE = "sweep.yaml"
 
@@ -52,6 +52,7 @@ def as_recipe(recipe: GivenRecipe, overrides: Mapping[str, Any] | None = None) -
 
 
 def _as_json(key: str, value: Any) -> Any:
+    """Return a path or a number of another library as a plain value, and refuse any other object."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Real):  # such as numpy's
@@ -62,13 +63,18 @@ def _as_json(key: str, value: Any) -> Any:
 
 
 def load_sft_recipe(recipe: str | None, overrides: Sequence[str] = ()) -> SFTRecipe:
+    """Like `load_recipe`, for supervised tuning."""
     return validate(SFTRecipe, recipe_values(recipe, overrides, SFT_FILE), recipe or "the settings")
 
 
 def recipe_values(recipe: str | None, overrides: Sequence[str], file: str = RECIPE_FILE) -> dict[str, Any]:
+    """Return a recipe's values with the overrides applied, checked for secrets but not yet validated."""
     values = {} if recipe is None else read_yaml(find_recipe(recipe, file))
     for override in overrides:
-        _apply(values, override)
+        if (match := _OVERRIDE.fullmatch(override)) is None:
+            refuse_secrets({"an argument": override}, "the settings")  # before the message repeats it
+            raise InputError(f"{brief(override)} is not an override; write section.key=value, with no spaces.")
+        _set(values, match[1], _override_value(match[2], match[1]))
     refuse_secrets(values, recipe or "the settings")
     return values
 
@@ -78,12 +84,12 @@ def is_override(argument: str) -> bool:
 
 
 def without_dashes(argument: str) -> str:
-    """`wandb agent` writes an override as --section.key=value."""
+    """Turn `--section.key=value`, as `wandb agent` writes it, into an override. Other arguments are unchanged."""
     return re.sub(r"^--(?=\w+\.[\w.]+=)", "", argument)
 
 
 def as_overrides(values: Mapping[str, Any]) -> list[str]:
-    """A mapping given for a whole section sets those keys of it, and leaves the others."""
+    """Return the values as `key=value` overrides. A mapping given for a section sets only the keys that it has."""
     return [_as_override(key, value) for key, value in _by_dotted_key(values)]
 
 
@@ -93,21 +99,23 @@ def _by_dotted_key(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _as_override(key: str, value: Any) -> str:
-    return f"{key}={value.spelling if isinstance(value, yaml_text.Spelt) else json.dumps(value, ensure_ascii=False)}"
+    text = value.spelling if isinstance(value, yaml_text.SpeltNumber) else json.dumps(value, ensure_ascii=False)
+    return f"{key}={text}"
 
 
 def bundled_folder(name: str) -> Path:
-    """A wheel holds `recipes`, `configs` and `launch` inside the package; a checkout holds them beside it."""
+    """Return the folder `recipes`, `configs` or `launch`: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / name if (package / name).is_dir() else package.parent / name
 
 
 def bundled_recipes(file: str = RECIPE_FILE) -> dict[str, Path]:
+    """Return the path of `file` in each shipped recipe that has one, by the recipe's name."""
     return {path.parent.name: path for path in sorted(bundled_folder("recipes").glob(f"*/{file}"))}
 
 
 def find_recipe(recipe: str, file: str) -> Path:
-    """A file, a bundled name, or a folder that holds `file`."""
+    """Return the path that `recipe` stands for. It is a file, a shipped name, or a folder that holds `file`."""
     path, bundled = user_path(recipe), bundled_recipes(file)
     if path.exists() and not path.is_dir():
         return path
@@ -121,9 +129,8 @@ def find_recipe(recipe: str, file: str) -> Path:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    with path.open("rb") as stream:
-        values = yaml_text.parse(stream.read(yaml_text.MOST_BYTES + 1), str(path))
-    if values is None:
+    """Return the mapping in a YAML file, without its empty sections."""
+    if (values := yaml_text.read(path)) is None:
         return {}
     if not isinstance(values, dict):
         raise InputError(f"{path}: this must be a mapping of sections, such as `model:` and `data:`.")
@@ -136,15 +143,8 @@ def write_yaml(path: Path, values: Mapping[str, Any], heading: str) -> None:
         yaml_text.dump(values, stream)
 
 
-def _apply(values: dict[str, Any], override: str) -> None:
-    match = _OVERRIDE.fullmatch(override)
-    if match is None:
-        refuse_secrets({"an argument": override}, "the settings")
-        raise InputError(f"{brief(override)} is not an override; write section.key=value, with no spaces.")
-    _set(values, match[1], _override_value(match[2], match[1]))
-
-
 def _set(values: dict[str, Any], dotted: str, value: Any) -> None:
+    """Set a dotted key in nested mappings. A single source counts as a mapping, even if it is written as a path."""
     *parents, name = dotted.split(".")
     if len(parents) >= yaml_text.MOST_LEVELS:
         raise InputError(f"the key {brief(dotted)} is nested more than {yaml_text.MOST_LEVELS} deep.")
@@ -162,6 +162,6 @@ def _set(values: dict[str, Any], dotted: str, value: Any) -> None:
 
 
 def _override_value(text: str, key: str) -> Any:
-    """Numbers, booleans, null, lists, mappings and quoted strings are YAML; anything else stays as typed."""
+    """Parse a number, a boolean, null, a list, a mapping or a quoted string as YAML. Other text stays as typed."""
     is_yaml = text.startswith(("[", "{", '"', "'")) or yaml_text.is_scalar(text)
     return yaml_text.parse(text, f"the value of {key}") if is_yaml else text

@@ -1,4 +1,4 @@
-"""Keeping tokens out of recipes. A recipe is saved, tracked and uploaded whole, so one with a secret is refused."""
+"""Refusing a recipe that holds a secret, since recipes are saved, sent to trackers and uploaded with the model."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from typing import Any
 from prmtrain.errors import InputError
 
 _VARIABLES = ("HF_TOKEN", "WANDB_API_KEY", "OPENAI_API_KEY", "VLLM_API_KEY")
-_SHORTEST = 16  # a shorter key is a stand-in, such as "EMPTY"
+_SHORTEST = 16  # a shorter key is a placeholder, such as "EMPTY"
 _SECRET_KEY = re.compile(r"(^|[._])((hub|hf|auth|access)_token|api_key|password)$|(^|\.)token$")
 _SECRET_TEXT = {
     "a Hub token": re.compile(r"\bhf_[A-Za-z]{34}\b"),
@@ -22,13 +22,14 @@ _ADVICE = (
 
 
 def refuse_secrets(values: Any, origin: str) -> None:
-    """The message names the key and never the value."""
+    """Raise `InputError` if any value looks like a token or a password. The message names the key, never the value."""
     for key, value in _entries(values, ""):
         if found := "a secret" if value and _SECRET_KEY.search(key) else _secret_in(value):
             raise InputError(f"{origin}: {key} holds {found}. {_ADVICE}")
 
 
 def _secret_in(value: Any) -> str | None:
+    """Return the kind of secret that a value holds, or None."""
     if not isinstance(value, str):
         return None
     for name in _VARIABLES:
@@ -38,6 +39,7 @@ def _secret_in(value: Any) -> str | None:
 
 
 def _entries(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    """Yield a value and everything nested in it, each with its dotted key."""
     yield key, value
     if isinstance(value, dict):
         for name, item in value.items():

@@ -1,4 +1,4 @@
-"""`prm.json`: all that is needed, beside the weights and the tokenizer, to read a model."""
+"""The schema of `prm.json`, which holds all that scoring needs beside a model's weights and tokenizer."""
 
 import json
 from pathlib import Path
@@ -20,27 +20,30 @@ _Text = Annotated[str, Field(min_length=0)]  # with any constraint, pydantic ref
 
 
 class Template(Section):
-    """A trace reads `prefix step marker separator step marker ...`. The defaults are the plain template.
+    """How a trace is written out for the model: `prefix step marker separator step marker ...`.
 
-    Only `{problem}`, `{step}` and `{n}` are filled in; every other brace is text.
+    The defaults are the plain template. Only `{problem}`, `{step}` and `{n}` are filled in; every other brace is text.
     """
 
     prefix: _Text = "{problem}\n\n"
-    """Comes once, first; holds `{problem}`."""
+    """The text before the first step, which must contain `{problem}`."""
     step: _Text = "{step}"
-    """Holds `{step}`, and may hold its number `{n}`, from 1."""
+    """The text of a step, which must contain `{step}`; `{n}` is its number, from 1."""
     marker: str = Field(default="\n\n", min_length=1)
-    """Follows every step; the step's score is read here."""
+    """The text after every step, where the step's score is read."""
     separator: _Text = ""
-    """Stands between a marker and the next step."""
+    """The text between a marker and the next step."""
     read_at: Literal["first", "last"] = "last"
-    """Which of the marker's tokens is read."""
+    """Which of the marker's tokens gives the score: the first or the last."""
     add_bos: bool = True
     """Start with the special tokens that the tokenizer puts before a text."""
     strip: bool = False
-    """Remove white space around the problem and each step."""
+    """Remove the white space around the problem and each step."""
     tokenise_apart: bool = Field(default=False, exclude_if=lambda apart: not apart)
-    """Tokenise the prefix or separator, the step and the marker each as a text of its own, as some trainers do."""
+    """Tokenise each step, and the texts around it, separately, as some trainers do.
+
+    The prefix or separator, the step and the marker are then each a text of its own.
+    """
 
     @model_validator(mode="after")
     def _check_placeholders(self) -> Self:
@@ -55,28 +58,43 @@ class Template(Section):
 
 
 class LabelTokens(Section):
-    """What a `label_token` head says for each class. Only the first token of each word is read."""
+    """The word with which a `label_token` head answers for each class. Only its first token is read."""
 
     wrong: _Text = "incorrect"
+    """The word for a wrong step, for a label_token head."""
     correct: _Text = "correct"
+    """The word for a correct step, for a label_token head."""
     neutral: _Text = "neutral"
+    """The word for a neutral step, for a label_token head with three classes."""
 
 
 class PRMSpec(Section):
+    """The content of `prm.json`: how to write a trace for a model, and how to turn its outputs into scores."""
+
     format_version: Literal[1] = SPEC_FORMAT_VERSION
+    """The version of this file's format."""
     head: str
+    """The name of the head, as in `prm.head`."""
     classes: tuple[str, ...]
+    """The classes, in the order of the logits: wrong, correct, and perhaps neutral."""
     loss: str
+    """The loss that the model was trained with. It has no effect on scoring."""
     template: Template
+    """How a trace is written out."""
     marker_ids: tuple[int, ...]
+    """The marker's token ids, by which a tokenizer that does not match the model is noticed."""
     label_tokens: LabelTokens | None = None
+    """The words of a label_token head; other heads have none."""
     label_token_ids: tuple[int, ...] = ()
+    """The first token of each of those words, in the order of the classes."""
     score_neutral_as: Side = "positive"
+    """Whether P(neutral) adds to a step's score (positive) or not (negative)."""
     aggregate: Aggregate = "min"
+    """How step scores become a solution's score, unless the caller says otherwise."""
     temperature: PositiveFloat = Field(default=1.0, exclude_if=lambda temperature: temperature == 1)
-    """Divides the logit of every step's score."""
+    """The divisor of the logit of every step's score, for calibration."""
     base_in_4bit: bool = Field(default=False, exclude_if=lambda quantised: not quantised)
-    """The model is an adapter that was trained over 4-bit weights, and scores the same only over those."""
+    """Whether the model is an adapter that was trained over 4-bit weights. It scores the same only over those."""
 
     @model_validator(mode="after")
     def _check_classes(self) -> Self:
@@ -85,10 +103,12 @@ class PRMSpec(Section):
         return self
 
     def save(self, folder: Path) -> None:
+        """Write `prm.json` into a model's folder."""
         write_json(folder / SPEC_FILE, self.model_dump(mode="json"))
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        """Read and validate the `prm.json` at `path`."""
         try:
             values = json.loads(path.read_bytes())
         except ValueError as error:

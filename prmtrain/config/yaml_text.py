@@ -1,19 +1,28 @@
-"""YAML as people expect it, and within limits. It yields only what JSON can hold, so no tag builds an object."""
+"""Reading and writing YAML, with PyYAML adjusted to what people expect.
+
+Scalars are read much as in YAML 1.2, and a tab may stand for a space. Only what JSON can hold is read, so no tag builds
+an object. Repeated keys are errors, and the size is limited, since a few lines of aliases can stand for gigabytes.
+"""
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from pathlib import Path
 from typing import Any, TextIO
 
 import yaml
 
 from prmtrain.errors import InputError, first_line
+from prmtrain.runtime.text import read_text
 
 logger = logging.getLogger(__name__)
 
 MOST_BYTES = 2**20
 MOST_VALUES = 100_000
 MOST_LEVELS = 50
+_TOO_LONG = f"it is longer than {MOST_BYTES:,} bytes, the limit for YAML"
+_TOO_DEEP = f"it is nested more than {MOST_LEVELS} deep"
 
 _TAG = "tag:yaml.org,2002:"
 # Unlike in YAML 1.1, `1e-5` is a number, while `no` and `007` are text.
@@ -23,141 +32,153 @@ _SCALARS = {
     "int": r"[-+]?(0|[1-9][0-9_]*)",
     "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
 }
-# What copying from a web page or a chat leaves in unquoted text.
+# Copying from a web page or a chat leaves these in unquoted text.
 _NO_BREAK_SPACE = re.compile("\xa0|[\\w.]+:\xa0")
 _CURLY_QUOTED = re.compile("\u201c[^\u201c\u201d]*\u201d")
 
 
-class Spelt:
-    """A number that Python would write otherwise, such as `1.10` or `2025_01`. As text, it would be changed."""
+class SpeltNumber:
+    """A number that Python would print differently, such as `1.10` or `2025_01`, with the text that was typed.
+
+    A key that wants text can then take the spelling or refuse the number, instead of silently getting "1.1".
+    """
 
     spelling: str
 
 
-class _SpeltInt(Spelt, int):
-    pass
+class _SpeltInt(SpeltNumber, int):
+    """An integer with its spelling."""
 
 
-class _SpeltFloat(Spelt, float):
-    pass
+class _SpeltFloat(SpeltNumber, float):
+    """A float with its spelling."""
 
 
-def parse(text: str | bytes, origin: str) -> Any:
+def read(path: Path) -> Any:
+    """Return the value in a YAML file."""
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise InputError(_TOO_LONG)
+        text = read_text(path, errors="surrogateescape")  # `parse` then names the line of a byte that is not UTF-8
+    except InputError as error:
+        raise InputError(f"{path}: {error}.") from None
+    return parse(text, str(path))
+
+
+def parse(text: str, origin: str) -> Any:
+    """Return the value of a YAML text, or raise an `InputError` that names `origin`, the line and the cause."""
     try:
         if len(text) > MOST_BYTES:
-            raise _fault(f"it is longer than {MOST_BYTES:,} bytes, the limit for YAML")
+            raise _error(_TOO_LONG)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{origin}{line}: {', '.join(filter(None, [error.context, error.problem]))}.") from None
     except yaml.reader.ReaderError as error:
-        cause = "holds a control character" if error.encoding == "unicode" else "is not UTF-8"
-        raise InputError(f"{origin} {cause} at position {error.position + 1}. Save it as plain UTF-8 text.") from None
+        number = text.count("\n", 0, error.position) + 1
+        cause = "is not UTF-8" if "\ud800" <= text[error.position] <= "\udfff" else "holds a control character"
+        raise InputError(f"{origin}, line {number}: it {cause}. Save it as plain UTF-8 text.") from None
     except (ValueError, LookupError, OverflowError) as error:  # a value that does not fit its tag, or a bad escape
         raise InputError(f"{origin} is not valid YAML: {first_line(error)}") from None
 
 
 def is_scalar(text: str) -> bool:
-    """Whether it is a number, a boolean or null."""
+    """Return whether a text would be read as a number, a boolean or null."""
     return any(re.fullmatch(form, text) for form in _SCALARS.values())
 
 
 def dump(values: Mapping[str, Any], stream: TextIO) -> None:
+    """Write YAML that `parse` reads back as the same values."""
     yaml.dump(values, stream, _Dumper, sort_keys=False, allow_unicode=True)
 
 
-def _fault(problem: str, mark: Any = None) -> yaml.MarkedYAMLError:
+def _error(problem: str, mark: Any = None) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
 class _Loader(yaml.SafeLoader):
-    def __init__(self, stream: Any) -> None:
-        super().__init__(stream)
-        self._level = self._deepest = self._values = self._characters = 0
-        self._extents: dict[yaml.Node, tuple[int, int, int]] = {}  # of each whole node: values, characters, levels
-
     def scan_to_next_token(self) -> None:
-        """YAML forbids tabs only as indentation, but PyYAML everywhere."""
+        """Skip tabs as well as spaces. YAML forbids tabs only as indentation, but PyYAML forbids them everywhere."""
         super().scan_to_next_token()
         while self.peek() == "\t":
             indents = self._starts_line()
             while self.peek() in " \t":
                 self.forward()
             if indents and self.peek() not in "#\r\n\0":
-                raise _fault("it is indented with a tab. YAML takes only spaces there", self.get_mark())
+                raise _error("it is indented with a tab. YAML takes only spaces there", self.get_mark())
             super().scan_to_next_token()
         if self.prefix(3) == "```":
-            raise _fault("remove the code fence (```)", self.get_mark())
+            raise _error("remove the code fence (```)", self.get_mark())
 
     def scan_plain(self) -> Any:
+        """Scan unquoted text, and point out what copying left in it. Only the scanner knows what is unquoted."""
         starts_line, token = self._starts_line(), super().scan_plain()
         if starts_line and _NO_BREAK_SPACE.match(token.value):
-            raise _fault("there is a no-break space where YAML needs a plain one", token.start_mark)
+            raise _error("there is a no-break space where YAML needs a plain one", token.start_mark)
         if _CURLY_QUOTED.fullmatch(token.value):
             logger.warning('The curly quotes of %s are part of the text. Only straight ones (") quote.', token.value)
         return token
 
     def _starts_line(self) -> bool:
-        """Whether all before this place on its line is indentation."""
+        """Return whether only indentation comes before the scanner's place on its line."""
         return not self.flow_level and not self.buffer[self.pointer - self.column : self.pointer].strip()
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        """An alias counts as all that it stands for, since a few lines of them can stand for gigabytes."""
-        event = self.peek_event()  # type: ignore[no-untyped-call]
-        mark, outer = event.start_mark, (self._values, self._characters, self._deepest)
-        if isinstance(event, yaml.AliasEvent):
-            node: Any = super().compose_node(parent, index)
-            if node not in self._extents:
-                raise _fault("an alias stands inside its own anchor", mark)
-            self._count(*self._extents[node], mark)
-            return node
-        self._deepest = 0
-        self._count(1, len(getattr(event, "value", "")), 1, mark)
-        self._level += 1
-        node = super().compose_node(parent, index)
-        self._level -= 1
-        self._extents[node] = self._values - outer[0], self._characters - outer[1], self._deepest - self._level
-        self._deepest = max(self._deepest, outer[2])
-        _check(node)
-        return node
-
-    def _count(self, values: int, characters: int, levels: int, mark: Any) -> None:
-        self._values, self._characters = self._values + values, self._characters + characters
-        self._deepest = max(self._deepest, self._level + levels)
-        if self._deepest > MOST_LEVELS:
-            raise _fault(f"it is nested more than {MOST_LEVELS} deep", mark)
-        if self._values > MOST_VALUES or self._characters > MOST_BYTES:
-            limits = f"{MOST_VALUES:,} values or {MOST_BYTES:,} characters"
-            raise _fault(f"it holds more than {limits}, counting what its aliases stand for", mark)
+    def compose_document(self) -> Any:
+        """Return the document's nodes, checked before any value is built. An alias is still a mere reference here."""
+        try:
+            root: Any = super().compose_document()
+        except RecursionError:
+            raise _error(_TOO_DEEP, self.get_mark()) from None
+        characters = 0
+        for values, node in enumerate(_expanded(root, ()), 1):
+            characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+            if values > MOST_VALUES or characters > MOST_BYTES:
+                limits = f"{MOST_VALUES:,} values or {MOST_BYTES:,} characters"
+                raise _error(f"it holds more than {limits}, counting what its aliases stand for", node.start_mark)
+            _check_tag_and_keys(node)
+        return root
 
     def construct_number(self, node: yaml.ScalarNode) -> Any:
-        whole = node.tag.endswith("int")
-        number = self.construct_yaml_int(node) if whole else self.construct_yaml_float(node)
+        """Return a number, as a `SpeltNumber` if Python would print it differently."""
+        number = self.construct_yaml_int(node) if node.tag.endswith("int") else self.construct_yaml_float(node)
         if str(number) == node.value:
             return number
-        spelt = _SpeltInt(number) if whole else _SpeltFloat(number)
+        spelt = _SpeltInt(number) if isinstance(number, int) else _SpeltFloat(number)
         spelt.spelling = node.value
         return spelt
 
 
-def _check(node: yaml.Node) -> None:
+def _expanded(node: yaml.Node, ancestors: tuple[yaml.Node, ...]) -> Iterator[yaml.Node]:
+    """Yield a node and all the nodes inside it. Those of an anchor come again for each of its aliases."""
+    if node in ancestors:
+        raise _error("an alias stands inside its own anchor", node.start_mark)
+    if len(ancestors) >= MOST_LEVELS:
+        raise _error(_TOO_DEEP, node.start_mark)
+    yield node
+    if not isinstance(node, yaml.ScalarNode):
+        for child in chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value:
+            yield from _expanded(child, (*ancestors, node))
+
+
+def _check_tag_and_keys(node: yaml.Node) -> None:
+    """Refuse a tag for anything that JSON lacks, and a repeated key, of which PyYAML would silently keep the last."""
     if node.tag.removeprefix(_TAG) not in (*_SCALARS, "str", "seq", "map", "merge"):
-        raise _fault(f"the tag {node.tag.replace(_TAG, '!!')} is not allowed; write a plain value", node.start_mark)
+        raise _error(f"the tag {node.tag.replace(_TAG, '!!')} is not allowed; write a plain value", node.start_mark)
     lines: dict[str, int] = {}
     for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
         if isinstance(key, yaml.ScalarNode):
             if key.value in lines:
-                raise _fault(f"the key {key.value!r} is repeated from line {lines[key.value]}", key.start_mark)
+                raise _error(f"the key {key.value!r} is repeated from line {lines[key.value]}", key.start_mark)
             lines[key.value] = key.start_mark.line + 1
 
 
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        """Quote line breaks, so that templates are legible, and anything that would not be read back as this text."""
+        """Quote a text with line breaks, so that templates are legible, and any that would be misread without."""
         quoted = re.search("[\n\x85\u2028\u2029]", text) or is_scalar(text) or _CURLY_QUOTED.fullmatch(text)
         return self.represent_scalar(f"{_TAG}str", text, '"' if quoted else None)
 
-    def represent_spelt(self, number: Spelt) -> yaml.ScalarNode:
+    def represent_spelt(self, number: SpeltNumber) -> yaml.ScalarNode:
         return self.represent_scalar(_TAG + ("int" if isinstance(number, int) else "float"), number.spelling)
 
 
@@ -168,5 +189,4 @@ _Loader.add_constructor(f"{_TAG}int", _Loader.construct_number)
 _Loader.add_constructor(f"{_TAG}float", _Loader.construct_number)
 _Dumper.add_implicit_resolver(f"{_TAG}float", re.compile(f"(?:{_SCALARS['float']})$"), None)
 _Dumper.add_representer(str, _Dumper.represent_text)
-_Dumper.add_representer(_SpeltInt, _Dumper.represent_spelt)
-_Dumper.add_representer(_SpeltFloat, _Dumper.represent_spelt)
+_Dumper.add_multi_representer(SpeltNumber, _Dumper.represent_spelt)

@@ -77,7 +77,7 @@ def test_a_mistyped_key_gets_the_nearest_right_one(tmp_path, override, advice):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("prm.head=scaler", "prm.head is 'scaler'.*'scalar'"),
+        ("prm.head=scaler", "prm.head: 'scaler' is unknown; choose from .*scalar"),
         ("prm.template=qwn", "prm.template is 'qwn'.*'qwen'"),
         ("prm.template={step: x}", "step must contain {step}"),
         ("prm.template={marker: '{n}'}", "{n} belongs in step"),
@@ -120,7 +120,11 @@ def test_bad_values(tmp_path, override, message):
         ("train:\n  seed:\xa01", "line 2: .*no-break space"),
         ("train:\n\xa0\xa0seed: 1", "line 2: .*no-break space"),
         ("```yaml\ntrain: {}\n```", "code fence"),
-        ("train: {run_name: é}".encode("latin-1"), "is not UTF-8"),
+        ("train: {run_name: é}".encode("latin-1"), "r.yaml, line 1: it is not UTF-8"),
+        ("train:\n  run_name: \a", "r.yaml, line 2: it holds a control character"),
+        ("train: {}".encode("utf-16")[:-1], "r.yaml: it is not UTF-8"),
+        ("train:\n  a: &a [*a]", "line 2: an alias stands inside its own anchor"),
+        ("train:\n  a: " + "[" * 2000, "line 2: it is nested more than 50 deep"),
         ("train: {run_name: !!binary aGk=}", "the tag !!binary is not allowed"),
         ("train: {bf16: !!bool maybe}", "not valid YAML"),
         ("train: {}\n---\ndata: {}", "expected a single document"),
@@ -234,7 +238,7 @@ def test_the_advice_names_only_keys_that_exist():
     passed_on = {f"train.{field.name}" for field in dataclasses.fields(TrainingArguments)}
     listed = {f"train.{name}" for name in other_tools.TRAINER_KEYS}
     assert listed <= passed_on
-    assert {ours for _, ours, _ in other_tools.FOREIGN if ours} <= {*dotted_keys(Recipe), *listed}
+    assert {ours for _, ours, _ in other_tools.EQUIVALENTS if ours} <= {*dotted_keys(Recipe), *listed}
 
 
 def test_a_cpu_trains_in_fp32_and_reports_nowhere(tmp_path):

@@ -1,25 +1,40 @@
 """The arguments that `train` and `sft` have in common: a recipe and its overrides."""
 
 import os
-from argparse import ArgumentParser, Namespace
+import re
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from prmtrain.config.load import as_overrides, bundled_recipes, is_override, read_yaml
+from prmtrain.config.load import SFT_FILE, as_overrides, bundled_recipes, is_override, read_yaml
 from prmtrain.config.recipe import BaseTrainSection, Recipe, SFTRecipe
-from prmtrain.config.section import dotted_keys, key_advice
+from prmtrain.config.section import Section, dotted_keys, key_advice
 from prmtrain.errors import InputError
 
 RecipeT = TypeVar("RecipeT", Recipe, SFTRecipe)
 
 
 def add_recipe_arguments(parser: ArgumentParser, file: str) -> None:
+    """Add RECIPE and the overrides, and end the help with the keys. `file` is the name of this kind of recipe."""
     names = ", ".join(bundled_recipes(file))
     parser.add_argument("recipe", nargs="?", metavar="RECIPE", help=f"a YAML file, or: {names}")
     parser.add_argument(
         "overrides", nargs="*", default=[], metavar="section.key=value", help="recipe keys; a later one wins"
     )
+    parser.epilog = _describe_keys(SFTRecipe if file == SFT_FILE else Recipe)  # argparse leaves a % here as it is
+    parser.formatter_class = RawDescriptionHelpFormatter
+
+
+def _describe_keys(schema: type[Section]) -> str:
+    """Return a line for each key, with its default and the first sentence of its help."""
+    lines = ["recipe keys, with their defaults (null is either off, or chosen for you):"]
+    for key, field in dotted_keys(schema).items():
+        if not isinstance(field.default, Section) and not key.startswith("data.eval."):  # they repeat data.train's
+            setting = key if field.is_required() else as_overrides({key: field.default})[0]
+            sentence = re.split(r"(?<=\.)\s", field.description or "")[0]
+            lines.append(f"  {setting:<36}  {sentence}")
+    return "\n".join([*lines, "", "Other fields of transformers' TrainingArguments go under train, as in train.optim."])
 
 
 def refuse_flags(parser: ArgumentParser, command: str, words: Sequence[str]) -> None:
