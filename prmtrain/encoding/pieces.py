@@ -1,4 +1,7 @@
-"""Tokenising a sequence piece by piece, with the ids that the joined text would get wherever tokens allow it."""
+"""Tokenising a trace piece by piece, so that the position of every marker is known and never searched for.
+
+Each piece gets the ids that it would have in the joined text, except where a token would span two pieces.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +25,15 @@ _ANCHOR = "\n"
 
 
 class Piece(NamedTuple):
+    """A part of a sequence's text."""
+
     text: str
     opens: bool = False  # the sequence starts here
 
 
 class PieceTokenizer:
+    """Wraps a tokenizer to encode texts from the middle of a sequence, with no special token or space added."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
@@ -37,12 +44,12 @@ class PieceTokenizer:
         self.needs_anchor = joined != self._anchor_ids + alone
 
     def bos_ids(self) -> list[int]:
-        """The special tokens that the tokenizer puts before a text."""
+        """Return the ids of the special tokens that the tokenizer puts before a text."""
         (first, *_), framed = self._ids(["a"])[0], self._tokenizer.encode("a")
         return list(framed[: framed.index(first)])
 
     def special_spans(self, text: str) -> Iterator[tuple[int, int]]:
-        """Where the text spells a special token, overlaps included."""
+        """Yield the start and end of each special token that the text spells, overlapping ones included."""
         match = self._special.search(text)
         while match:
             yield match.span()
@@ -55,7 +62,7 @@ class PieceTokenizer:
         return self._tokenizer.unk_token_id in ids
 
     def encode_text(self, text: str) -> list[int]:
-        """The ids of a text in the middle of a sequence."""
+        """Return the ids that a text has in the middle of a sequence."""
         return self.encode([Piece(text)])[0]
 
     def required_ids(self, text: str, name: str) -> list[int]:
@@ -67,9 +74,11 @@ class PieceTokenizer:
         return ids
 
     def marker_ids(self, template: Template) -> list[int]:
+        """Return the ids of a template's marker."""
         return self.encode([Piece(template.marker, opens=template.tokenise_apart)])[0]
 
     def encode(self, pieces: Sequence[Piece]) -> list[list[int]]:
+        """Return the ids of each piece."""
         anchored = [self.needs_anchor and not piece.opens for piece in pieces]
         encoded = self._ids([_ANCHOR * anchor + piece.text for piece, anchor in zip(pieces, anchored, strict=True)])
         size = len(self._anchor_ids)
@@ -79,7 +88,10 @@ class PieceTokenizer:
         return encoded
 
     def encode_with_marker(self, pieces: Sequence[Piece], marker: str) -> list[list[int]]:
-        """Each piece followed by the marker. The marker always gets its own ids, and never merges with the piece."""
+        """Return the ids of each piece followed by the marker.
+
+        The two are tokenised together if the marker keeps its own ids that way, and otherwise separately.
+        """
         marker_ids = self.encode_text(marker)
         encoded = self.encode([Piece(piece.text + marker, piece.opens) for piece in pieces])
         unknown = self.has_unknown(marker_ids)  # an unknown token could have swallowed the last word
@@ -89,9 +101,10 @@ class PieceTokenizer:
         return encoded
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
+        """Return the ids of each text on its own, with no special tokens added."""
         if not texts:
             return []
-        # The stock wrapper takes as long again as the tokenising. One call through it sets the backend up.
+        # The wrapper of transformers doubles the time, so only the first text goes through it, to set the backend up.
         tokenizer: Any = self._tokenizer
         stock = compat.encodes_as_its_backend(tokenizer)
         options = {"split_special_tokens": False, "return_attention_mask": False, "verbose": False}

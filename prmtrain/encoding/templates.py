@@ -1,7 +1,8 @@
-"""The named templates.
+"""The templates that `prm.template` can name, and those of other trainers.
 
-The chat templates are worked out once from the tokenizer's own, by rendering a conversation of placeholders, and are
-stored as plain text in `prm.json`. So nothing can rewrite an earlier turn, or today's date, at scoring time.
+A template with chat turns is derived once from the tokenizer's chat template, by rendering a conversation of
+placeholders, and is stored as plain text in `prm.json`. So at scoring time no chat template can rewrite an earlier turn
+or insert another date.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ _CHATML = (
 
 
 def named_template(name: TemplateName, tokenizer: PreTrainedTokenizerBase, *, correct: str, wrong: str) -> Template:
-    """`correct` and `wrong` are the words with which a label-token head answers."""
+    """Return the template of this name for a tokenizer. `correct` and `wrong` are the words of a label-token head."""
     if name == "plain":
         return _plain(tokenizer)
     if name == "babelscape":
@@ -56,16 +57,20 @@ def as_in_trl(tokenizer: PreTrainedTokenizerBase, separator: str) -> Template:
 
 
 def fover_opening(instruction: str) -> str:
-    """The last heading is misspelt in FoVer's format too."""
+    """Return the text before the first step in FoVer's format. Its last heading is misspelt there too."""
     return f"** Problem **\n{{problem}}\n\n** Task **\n{instruction}\n\n** Sotluion **\n"
 
 
 def dialogue(tokenizer: PreTrainedTokenizerBase, opening: str, correct: str) -> Template:
-    """One user turn for each step, the first after `opening`, and each answered with the word `correct`."""
+    """Return a template in which each step is a user's turn, answered with the word `correct`.
+
+    `opening` comes before the first step, in the same turn.
+    """
     return _from_chat_template(tokenizer, lambda: _dialogue(tokenizer, opening, correct))
 
 
 def _from_chat_template(tokenizer: PreTrainedTokenizerBase, build: Callable[[], Template]) -> Template:
+    """Return the template that `build` makes, stripping white space and adding BOS as the chat template would."""
     if not tokenizer.chat_template:
         logger.info("The tokenizer has no chat template, so the template uses ChatML turns.")
     try:
@@ -79,6 +84,7 @@ def _from_chat_template(tokenizer: PreTrainedTokenizerBase, build: Callable[[], 
 
 
 def _plain(tokenizer: PreTrainedTokenizerBase) -> Template:
+    """Return the plain template, with another marker if the tokenizer drops line breaks."""
     template, stand_in = Template(), tokenizer.sep_token or tokenizer.eos_token or tokenizer.unk_token
     if tokenizer.encode(template.marker, add_special_tokens=False) or not stand_in:
         return template
@@ -87,6 +93,7 @@ def _plain(tokenizer: PreTrainedTokenizerBase) -> Template:
 
 
 def _qwen(tokenizer: PreTrainedTokenizerBase) -> Template:
+    """Return the template of Qwen's PRMs: a system prompt, the problem, and all steps in one assistant's turn."""
     solution = ("assistant", "{step}")
     try:
         text = _chat(tokenizer, [("system", _QWEN_SYSTEM), ("user", "{problem}"), solution])
@@ -96,7 +103,10 @@ def _qwen(tokenizer: PreTrainedTokenizerBase) -> Template:
 
 
 def _dialogue(tokenizer: PreTrainedTokenizerBase, opening: str, correct: str) -> Template:
-    """Every earlier verdict reads `correct`, in training too: gold verdicts would give later labels away."""
+    """Cut a rendered conversation into a template whose marker is the header of the assistant's turn.
+
+    Every earlier verdict reads `correct`, in training too, because the true verdicts would give later labels away.
+    """
     first = ("user", opening + "{step}")
     _, header = _chat(tokenizer, [first], prompt=True).split("{step}")
     prefix, between, _ = _chat(tokenizer, [first, ("assistant", correct), ("user", "{step}")]).split("{step}")
@@ -108,7 +118,10 @@ def _dialogue(tokenizer: PreTrainedTokenizerBase, opening: str, correct: str) ->
 def chat_text(
     tokenizer: PreTrainedTokenizerBase, turns: list[tuple[str, str]], *, prompt: bool = False, own: str | None = None
 ) -> str:
-    """Roles and their texts in the chat template, or in `own`. transformers renders it in Jinja's sandbox."""
+    """Return (role, text) turns as rendered by the tokenizer's chat template, or by the Jinja template `own`.
+
+    `prompt` adds the header of the assistant's next turn. transformers renders the template in Jinja's sandbox.
+    """
     messages = [{"role": role, "content": content} for role, content in turns]
     try:
         text = tokenizer.apply_chat_template(messages, chat_template=own, add_generation_prompt=prompt, tokenize=False)
@@ -118,4 +131,5 @@ def chat_text(
 
 
 def _chat(tokenizer: PreTrainedTokenizerBase, turns: list[tuple[str, str]], *, prompt: bool = False) -> str:
+    """Like `chat_text`, but in ChatML if the tokenizer has no chat template."""
     return chat_text(tokenizer, turns, prompt=prompt, own=None if tokenizer.chat_template else _CHATML)

@@ -31,6 +31,7 @@ def is_language_model(config: PreTrainedConfig) -> bool:
 
 
 def is_causal(config: PreTrainedConfig) -> bool:
+    """Return whether each token sees only the tokens before it."""
     text = config.get_text_config()
     if config.is_encoder_decoder or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         return False
@@ -40,7 +41,7 @@ def is_causal(config: PreTrainedConfig) -> bool:
 
 
 def first_layers(config: PreTrainedConfig, count: int) -> PreTrainedConfig:
-    """The configuration of a stock model that has only the first `count` layers."""
+    """Return a copy of the configuration with only the first `count` layers. It still describes a stock model."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
     if not count <= (total := getattr(text, "num_hidden_layers", 0)):
@@ -56,7 +57,7 @@ def first_layers(config: PreTrainedConfig, count: int) -> PreTrainedConfig:
 
 
 def layer_windows(config: PreTrainedConfig) -> dict[str, int | None]:
-    """The sliding window of each kind of layer in the model; None where there is none."""
+    """Return the sliding window of each kind of layer in the model, or None for a kind that has none."""
     text = config.get_text_config()
     if not (kinds := _declared(text, "layer_types")):
         window = _declared(text, "sliding_window")
@@ -65,12 +66,13 @@ def layer_windows(config: PreTrainedConfig) -> dict[str, int | None]:
 
 
 def windows_by_layer(config: PreTrainedConfig) -> list[int | None]:
+    """Return each layer's sliding window, or None for a layer that has none."""
     text, windows = config.get_text_config(), layer_windows(config)
     return [windows[kind] for kind in _declared(text, "layer_types") or [*windows] * text.num_hidden_layers]
 
 
 def head_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
-    """The number of query heads, that of key heads, and their size."""
+    """Return the number of query heads, the number of key heads, and the size of a head."""
     text = config.get_text_config()
     heads = text.num_attention_heads
     size = getattr(text, "head_dim", None) or text.hidden_size // heads
@@ -78,7 +80,10 @@ def head_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
 
 
 def length_limit(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """The longest path that the model reads the same way whatever else is in the batch."""
+    """Return the most tokens that the model can read in one trace, or None if it states no limit.
+
+    Up to this length, a trace's scores do not depend on what else is in the batch.
+    """
     text = config.get_text_config()
     limits = [getattr(text, "max_position_embeddings", None)]
     rope = getattr(text, "rope_parameters", None) or {}
@@ -91,6 +96,10 @@ def length_limit(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -
 
 
 def choose_layout(config: PreTrainedConfig, requested: str | None, kernel: str | None) -> Layout:
+    """Return the best layout that the architecture and the user allow.
+
+    `requested` is `packing.layout`, and `kernel` is the attention implementation of transformers.
+    """
     if not is_causal(config):
         return fall_back(requested, "it reads in both directions", "prefixes")
     if requested == "rows":
@@ -100,7 +109,7 @@ def choose_layout(config: PreTrainedConfig, requested: str | None, kernel: str |
 
 
 def fall_back(requested: str | None, reason: str, layout: Layout) -> Layout:
-    """Leave the tree layout with a note, unless the user asked for it by name."""
+    """Warn that `layout` replaces the tree layout, and return it. If the user asked for trees, raise instead."""
     if requested == "tree":
         raise InputError(f"this model cannot use packing.layout=tree: {reason}. Use packing.layout=rows.")
     detail = ", with one row for each step so that no score sees a later step" if layout == "prefixes" else ""
@@ -109,6 +118,7 @@ def fall_back(requested: str | None, reason: str, layout: Layout) -> Layout:
 
 
 def _tree_obstacle(config: PreTrainedConfig, kernel: str | None) -> str | None:
+    """Return why the architecture cannot run a tree, or None if nothing in its configuration prevents it."""
     blocks = _declared(config.get_text_config(), "layers_block_type") or ()  # how some hybrids name their layers
     if others := sorted({*layer_windows(config), *blocks} - _MASKABLE_LAYERS):
         return f"it has {' and '.join(others)} layers"
@@ -128,6 +138,6 @@ def _tree_obstacle(config: PreTrainedConfig, kernel: str | None) -> str | None:
 
 
 def _declared(config: PreTrainedConfig, key: str) -> Any:
-    """A setting that the architecture reads. A config.json may carry others, which the model ignores."""
+    """Return a setting if the architecture declares it. A config.json may hold others, which the model ignores."""
     declared = hasattr(type(config), key) or any(field.name == key for field in dataclasses.fields(config))
     return getattr(config, key, None) if declared else None

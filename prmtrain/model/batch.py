@@ -1,4 +1,6 @@
-"""A pack as tensors: one row holding the whole forest, or one right-padded row per trace.
+"""`Batch`: a pack as the tensors that a model takes.
+
+In the tree layout one row holds the whole pack. In the others each trace has a row, padded on the right.
 
 Shapes: B rows, T tokens in a row, R the most markers in a row, M markers, C classes.
 """
@@ -16,25 +18,32 @@ from prmtrain.types import Layout, Pack
 
 @dataclass(frozen=True)
 class Batch:
-    """Not a dict, because under DeepSpeed Trainer rounds every float tensor in a dict to the model's dtype."""
+    """The inputs of one forward pass, and where to read its outputs.
+
+    It is not a dict, because under DeepSpeed, Trainer rounds every float tensor in a dict to the model's dtype.
+    """
 
     pack: Pack
     input_ids: Tensor  # [B, T]
     lengths: Tensor  # [B]
     position_ids: Tensor  # [B * T] in the tree layout
     subtree_end: Tensor  # [B * T] in the tree layout
-    marker_columns: Tensor  # [B, R] where each row is read, padded with 0
+    marker_columns: Tensor  # [B, R] the columns of each row's markers, padded with 0
     marker_slots: Tensor  # [M] indices into the flattened marker_columns
     target_mass: Tensor  # [M, C]
 
     def to(self, device: torch.device) -> Self:
+        """Return a copy with its tensors on a device."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
         return replace(self, **{name: send(value, device) for name, value in tensors.items()})  # type: ignore[arg-type]
 
 
 def send(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
-    """A copy to a GPU from ordinary memory would wait for all the work queued before it."""
+    """Return the values as a tensor on a device, without waiting for the device.
+
+    They go through pinned memory, since a copy from ordinary memory would wait for all the work queued on the GPU.
+    """
     tensor = torch.as_tensor(values)
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -42,6 +51,7 @@ def send(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
 
 
 def make_batch(pack: Pack, layout: Layout) -> Batch:
+    """Lay a pack out in rows, on the CPU. Outside the tree layout, a row starts wherever the position is 0."""
     size = len(pack.input_ids)
     starts = np.zeros(1, dtype=np.int64) if layout == "tree" else np.flatnonzero(pack.position_ids == 0)
     lengths = np.diff(starts, append=size)

@@ -1,7 +1,7 @@
 """The start-up check: a wrong mask gives plausible numbers and no error, so we test the real model before use.
 
 A small tree of text is run packed and row by row, under 200 tokens in all. It compares hidden states, because a new
-head is zero and would hide any fault. It cannot reach a sliding window; the test suite covers those.
+head is zero and would hide any error. It is too short to reach a sliding window; the test suite covers those.
 """
 
 import logging
@@ -29,7 +29,7 @@ from prmtrain.types import EncodedTrace, Kernel, Layout, Pack
 
 logger = logging.getLogger(__name__)
 
-# The most that `_gap` may be: packed against row by row, and for a branch before and after its sibling changes.
+# The limits on the two distances of `_gaps`: packed against row by row, and a branch before and after another changes.
 _FULL_PRECISION = (2e-3, 1e-4)
 _HALF_PRECISION = (1.5e-1, 5e-2)
 _FLASH_AGREEMENT = 3e-2
@@ -49,18 +49,23 @@ _Rows = list[NDArray[np.int32]]
 
 
 class _Fatal(str):
-    """A fault that no other layout or kernel would avoid."""
+    """The message of a failure that no other layout or kernel would avoid."""
 
 
 @dataclass(frozen=True)
 class Probe:
-    """How the model is going to be run."""
+    """The conditions under which the model is checked, which should be those of the real run.
+
+    `agree` takes this rank's failure, or None, and returns the one that every rank acts on, so that all ranks choose
+    the same layout and kernel.
+    """
 
     tokenizer: PreTrainedTokenizerBase | None = None  # without one, the rows are random ids
     autocast: torch.dtype | None = None
-    agree: Callable[[str | None], str | None] = lambda fault: fault  # this rank's fault to the one that all act on
+    agree: Callable[[str | None], str | None] = lambda fault: fault
 
     def is_half(self, model: PreTrainedModel) -> bool:
+        """Return whether the model computes in half precision."""
         return self.autocast is not None or model.dtype != torch.float32
 
 
@@ -74,7 +79,11 @@ def checked_forward(
     kernel: Kernel | Literal["auto"] = "auto",
     probe: Probe = _ALONE,
 ) -> MarkerForward:
-    """The fastest layout and kernel that the user allows and that pass the check, starting from `layout`."""
+    """Return a forward pass with the fastest layout and kernel that the user allows and that pass the check.
+
+    Layouts are tried from `layout` on, in the order tree, rows, prefixes. `requested` is `packing.layout`; if it is
+    "tree", falling back is an error.
+    """
     if layout == "tree":
         layout = choose_layout(model.config, requested, compat.attention_implementation(model.config))
     with torch.autocast(model.device.type, probe.autocast, enabled=probe.autocast is not None):
@@ -99,7 +108,10 @@ def checked_sharded(
     device: torch.device,
     probe: Probe,
 ) -> MarkerForward:
-    """A sharded model runs only once it is wrapped, when the packs are built and the layout cannot change."""
+    """Like `checked_forward`, for a model that ZeRO-3 or FSDP has sharded. Only the kernel can fall back.
+
+    Such a model runs only once it is wrapped. By then the packs are built, so the layout cannot change.
+    """
     wrapped.eval()
     forward, fault = _fastest(model, layout, kernel, wrapped, device, probe)
     if fault is not None:
@@ -117,7 +129,7 @@ def _fastest(
     device: torch.device,
     probe: Probe,
 ) -> tuple[MarkerForward, str | None]:
-    """The first kernel that passes on every rank; or the last, with its fault."""
+    """Return the first kernel's forward pass that passes on every rank, or else the last one's and why it failed."""
     obstacle, half = _kernel_obstacle(model, layout), probe.is_half(model)
     for kernel in _kernels_before_dense(asked, obstacle, flash=half and device.type == "cuda"):
         fault = probe.agree(obstacle or (flash_fault(model.config, device) if kernel == "flash" else None))
@@ -135,7 +147,10 @@ def _fastest(
 
 
 def _kernels_before_dense(asked: Kernel | Literal["auto"], obstacle: str | None, *, flash: bool) -> list[Kernel]:
-    """Fastest first. One that the user named is tried in spite of an obstacle, which then becomes an error."""
+    """Return the kernels to try before the dense mask, fastest first.
+
+    One that the user named is returned in spite of an obstacle, so that the obstacle becomes an error.
+    """
     if asked == "dense":
         return []
     if asked != "auto":
@@ -146,6 +161,7 @@ def _kernels_before_dense(asked: Kernel | Literal["auto"], obstacle: str | None,
 
 
 def _kernel_obstacle(model: PreTrainedModel, layout: Layout) -> str | None:
+    """Return why only the dense mask can be used, or None."""
     if layout != "tree":
         return "the layout is rows"
     if (
@@ -156,9 +172,10 @@ def _kernel_obstacle(model: PreTrainedModel, layout: Layout) -> str | None:
 
 
 def flash_fault(config: PreTrainedConfig, device: torch.device) -> str | None:
-    """Half precision hides much in a model's hidden states, so FlashAttention also meets fp32 tiles on its own.
+    """Compare FlashAttention with the tiles kernel in fp32, and return what is wrong with it, or None.
 
-    The gradients and a sliding window are compared too.
+    Rounding in half precision could hide an error in a model's hidden states, so the kernel is also tested alone, on
+    random inputs. Outputs and gradients are compared, with and without a sliding window.
     """
     pack = _probe_pack(_probe_rows(None, 1000)[0], slice(None), merge=True)
     (heads, key_heads, size), generator = head_shape(config), torch.Generator().manual_seed(0)
@@ -188,7 +205,11 @@ def flash_fault(config: PreTrainedConfig, device: torch.device) -> str | None:
 def layout_fault(
     model: PreTrainedModel, forward: MarkerForward, wrapped: nn.Module, device: torch.device, probe: Probe = _ALONE
 ) -> str | None:
-    """What is wrong with the model's hidden states in a layout, on any rank; or None. It must be in eval mode."""
+    """Return what is wrong with the model's hidden states in `forward`'s layout, on any rank, or None.
+
+    Packed states must equal row-by-row states, and changing one branch must not move the others. The model must be in
+    eval mode.
+    """
     tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     rounded = probe.is_half(model) or tf32 or getattr(model, "is_quantized", False)
     agreement, isolation = _HALF_PRECISION if rounded else _FULL_PRECISION
@@ -214,9 +235,13 @@ def _gaps(
     *,
     robust: bool,
 ) -> tuple[float, float] | str:
-    """Packed against row by row, and the other rows before and after the first changes; or what went wrong."""
+    """Return two distances between hidden states, relative to their size, or a message if the model cannot run.
+
+    The first is between the packed rows and the same rows run one by one. The second is how far the other rows move
+    when the first row changes.
+    """
     rows, changed = _probe_rows(tokenizer, model.config.get_text_config().vocab_size)
-    # A model that reads ahead is read at the end of a row only.
+    # A model that sees later tokens is compared at the end of a row only.
     reads = slice(-1, None) if forward.layout == "prefixes" else slice(None)
     with _head_inputs(model) as seen, without_cudnn():
         expected = []
@@ -238,10 +263,10 @@ def _gaps(
 
 
 def _gap(ours: list[Tensor], theirs: list[Tensor], robust: bool) -> float:
-    """The distance between two versions of a token's hidden state, in the row where it is largest.
+    """Return the distance between two versions of the hidden states, in the row where it is largest.
 
-    Rounding throws single tokens far off, while a wrong mask moves a whole branch. So in half precision a row counts
-    with the median over its own branch, and otherwise with its worst token.
+    Rounding can throw a single token far off, while a wrong mask moves a whole branch. So with `robust`, a row's
+    distance is the median over its last tokens, which are its own branch. Otherwise it is that of its worst token.
     """
     distances = [(first - second).norm(dim=1) for first, second in zip(ours, theirs, strict=True)]
     return torch.stack([row[-min(_LENGTHS) :].median() if robust else row.max() for row in distances]).max().item()
@@ -249,7 +274,7 @@ def _gap(ours: list[Tensor], theirs: list[Tensor], robust: bool) -> float:
 
 @contextmanager
 def _head_inputs(model: PreTrainedModel) -> Iterator[list[Tensor]]:
-    """A list that receives the hidden states that the head is given."""
+    """Yield a list to which every forward pass appends the hidden states that enter the head."""
     seen: list[Tensor] = []
     with ExitStack() as hooks:
         for part in head_modules(unwrap_peft_model(model)).values():
@@ -258,7 +283,11 @@ def _head_inputs(model: PreTrainedModel) -> Iterator[list[Tensor]]:
 
 
 def _probe_rows(tokenizer: PreTrainedTokenizerBase | None, vocab_size: int) -> tuple[_Rows, _Rows]:
-    """Three branches of one trunk and a second tree; then the same with other tokens in the first branch."""
+    """Return the test's rows, and the same rows with other tokens in the first branch.
+
+    They are three branches of one trunk, and a second tree. Their ids are random if the tokenizer cannot spell the
+    texts.
+    """
     parts = [tokenizer.encode(text, add_special_tokens=False) for text in _TEXTS] if tokenizer else []
     if len({part[0] for part in parts if len(part) >= min(_LENGTHS)}) < len(_TEXTS):  # it does not know these words
         draw = np.random.default_rng(0)
@@ -272,6 +301,7 @@ def _probe_rows(tokenizer: PreTrainedTokenizerBase | None, vocab_size: int) -> t
 
 
 def _probe_pack(rows: _Rows, reads: slice, *, merge: bool) -> Pack:
+    """Return a pack of the rows, with a marker on each token that `reads` selects."""
     traces = []
     for index, row in enumerate(rows):
         at = np.arange(len(row), dtype=np.int32)[reads]
@@ -282,7 +312,7 @@ def _probe_pack(rows: _Rows, reads: slice, *, merge: bool) -> Pack:
 def _packed(
     forward: MarkerForward, model: nn.Module, seen: list[Tensor], rows: _Rows, reads: slice, device: torch.device
 ) -> list[Tensor]:
-    """The hidden states at the read tokens of each row."""
+    """Run the rows as one pack, and return each row's [tokens, width] hidden states at the tokens in `reads`."""
     pack = _probe_pack(rows, reads, merge=forward.layout == "tree")
     batch = make_batch(pack, forward.layout).to(device)
     seen.clear()

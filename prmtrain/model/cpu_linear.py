@@ -1,7 +1,7 @@
 """Faster fp32 linear layers on AMD processors with AVX-512.
 
-torch gives fp32 products to MKL, which leaves AVX-512 unused there. oneDNN, which torch also ships, does the same
-arithmetic in less than half the time.
+torch gives fp32 matrix products to MKL, which leaves AVX-512 unused on those processors. oneDNN, which torch also
+ships, does the same arithmetic in less than half the time.
 """
 
 from functools import partial
@@ -17,12 +17,16 @@ _FEWEST_WEIGHTS, _FEWEST_TOKENS = 2**16, 16  # below these, preparing the call c
 
 
 def is_faster() -> bool:
+    """Return whether this is a processor on which oneDNN beats MKL."""
     processor = torch.cpu.get_capabilities()
     return torch.backends.mkldnn.is_available() and "AMD" in processor["cpu_name"] and bool(processor.get("avx512_f"))
 
 
 def speed_up(model: nn.Module) -> None:
-    """Send the model's large linear layers through oneDNN where that is faster. Its weights and classes stay."""
+    """Send the model's large linear layers through oneDNN, if that is faster here.
+
+    Only their `forward` is replaced, so the model is saved as before.
+    """
     for layer in model.modules() if is_faster() else ():
         if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.numel() >= _FEWEST_WEIGHTS:
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
@@ -37,7 +41,7 @@ def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
 
 
 class _Product(torch.autograd.Function):
-    """[..., inputs] by [outputs, inputs] to [..., outputs]."""
+    """A linear layer's product in oneDNN: [..., inputs] by [outputs, inputs] to [..., outputs]."""
 
     @staticmethod
     def forward(context: Any, input: Tensor, weight: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""Running a stock model over a batch and reading its logits at the markers."""
+"""Running a stock model over a batch and reading its logits at the markers.
+
+Shapes: B rows, T tokens in a row, R the most markers in a row, M markers, O outputs of the head.
+"""
 
 import inspect
 from typing import Any
@@ -19,7 +22,11 @@ from prmtrain.types import Kernel, Layout
 
 
 class MarkerForward:
-    """Built from the bare model and called with the wrapped one: DDP, ZeRO and FSDP all hook its forward."""
+    """A forward pass in one layout and with one kernel, which returns the logits at the markers.
+
+    Build it from the bare model, whose attention implementation it may set. Call it with the wrapped model, because
+    DDP, ZeRO and FSDP all hook the wrapper's forward.
+    """
 
     def __init__(self, model: PreTrainedModel, layout: Layout, kernel: Kernel = "dense") -> None:
         self.layout, self.kernel = layout, kernel
@@ -32,13 +39,13 @@ class MarkerForward:
         self._parameters = set(inspect.signature(type(unwrap_peft_model(model)).forward).parameters)
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
-        """[M, outputs] fp32 logits; the outputs of a language model are its vocabulary."""
+        """Return the [M, O] logits at the batch's markers, in fp32. For a language model, O is the vocabulary."""
         logits = self.at_columns(model, batch.input_ids, batch.marker_columns, self._attention_arguments(batch))
         return logits.flatten(0, 1)[batch.marker_slots].float()
 
     @without_cudnn()
     def at_columns(self, model: nn.Module, input_ids: Tensor, columns: Tensor, arguments: dict[str, Any]) -> Tensor:
-        """[B, T] ids and [B, R] columns to [B, R, outputs] logits."""
+        """Run the model on [B, T] ids, with further `arguments`, and return [B, R, O] logits at the [B, R] columns."""
         if "use_cache" in self._parameters:
             arguments = arguments | {"use_cache": False}
         if "logits_to_keep" in self._parameters:  # the vocabulary is projected at the markers only
@@ -48,6 +55,7 @@ class MarkerForward:
         return logits.take_along_dim(columns[..., None], dim=1)
 
     def _attention_arguments(self, batch: Batch) -> dict[str, Any]:
+        """Return the model's arguments that tell it which tokens each token may see."""
         if self.layout == "tree" and self.kernel != "dense":
             attention = PackAttention(batch.pack, self._layers, self._flash_shape)
             return {**attention_arguments(attention, batch.input_ids.device), "position_ids": batch.position_ids[None]}
@@ -62,7 +70,10 @@ class MarkerForward:
 
 
 def compile_layers(model: nn.Module, backend: Any = "inductor", mode: str | None = None) -> None:
-    """The layers share one compiled form, for packs of any length. Our attention stays outside it."""
+    """Compile each decoder layer in place.
+
+    The layers share one compiled graph, which serves packs of any length. Our attention kernels stay outside it.
+    """
     settings: dict[str, Any] = {"options": compat.inductor_options(mode)} if backend == "inductor" else {"mode": mode}
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):

@@ -1,4 +1,7 @@
-"""Why a model cannot be loaded, with the remedy. transformers wraps most causes in one kind of error."""
+"""Explaining why a model cannot be loaded, and what to do about it.
+
+transformers wraps most causes in one kind of error, so they are found in the chain of exceptions and in the files.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +25,10 @@ _FILES = {"model": ("*config.json",), "tokenizer": ("tokenizer*", "vocab*", "mer
 
 
 def explain(error: Exception, part: str, name: str, folder: Path, revision: str | None) -> str:
-    """`folder` is where the model is, if it is not on the Hub."""
+    """Return the message for an error in loading one `part` of a model, such as its tokenizer.
+
+    `name` is what the user gave, and `folder` is that name as a path, which does not exist for a model on the Hub.
+    """
     start, local = f"cannot load the {part} of {name}", folder.is_dir()
     if not local and (cause := next(filter(None, (_hub_fault(each, revision) for each in _chain(error))), None)):
         return f"{start}: {cause}"
@@ -44,6 +50,7 @@ def explain(error: Exception, part: str, name: str, folder: Path, revision: str 
 
 
 def _hub_fault(error: BaseException, revision: str | None) -> str | None:
+    """Return the cause and the remedy if this is one of the Hub's errors, and otherwise None."""
     if isinstance(error, GatedRepoError):
         return f"it is gated. Ask for access on its page on the Hub, then {_LOG_IN}."
     if isinstance(error, RepositoryNotFoundError):
@@ -67,12 +74,14 @@ def _is_refusal(error: BaseException | None) -> bool:
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error and then its causes."""
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__
 
 
 def _snapshot(name: str, revision: str | None) -> Path | None:
+    """Return the folder in which a Hub model is cached, or None."""
     try:
         found = [try_to_load_from_cache(name, f"{kind}config.json", revision=revision) for kind in ("", "adapter_")]
     except ValueError:  # it is no Hub id
@@ -81,7 +90,7 @@ def _snapshot(name: str, revision: str | None) -> Path | None:
 
 
 def _lfs_pointer(folder: Path | None, part: str) -> Path | None:
-    """Among the files of this part only: a clone may well leave others unfetched."""
+    """Return a file of this part that is only a Git LFS pointer, or None. A clone may lack other parts."""
     files = [file for pattern in _FILES.get(part, _WEIGHTS) for file in sorted(folder.glob(pattern))] if folder else []
     small = (file for file in files if file.is_file() and file.stat().st_size < 1024)
     return next((file for file in small if file.read_bytes().startswith(LFS_POINTER)), None)

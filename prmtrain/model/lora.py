@@ -23,7 +23,10 @@ BASE_FOLDER = "base"  # beside an adapter, for a base model that is stored nowhe
 
 
 def four_bit_options(outline: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    """QLoRA's settings, as arguments of `from_pretrained`, for a model like `outline`. Its head is not quantised."""
+    """Return the arguments of `from_pretrained` that load a model in 4 bits, as QLoRA does.
+
+    `outline` is the model without its weights. It gives the names of the head's modules, which are not quantised.
+    """
     if find_spec("bitsandbytes") is None:
         raise InputError("4-bit weights need bitsandbytes: pip install bitsandbytes")
     config = BitsAndBytesConfig(
@@ -39,6 +42,10 @@ def four_bit_options(outline: PreTrainedModel, dtype: torch.dtype, device: torch
 def add_adapter(
     model: PreTrainedModel, head: Head, settings: LoraSection, *, base: str, revision: str | None, seed: int
 ) -> PreTrainedModel:
+    """Return the model with a new LoRA adapter, initialised from `seed`.
+
+    `base` and `revision` are saved with the adapter, to say which model it must be loaded over.
+    """
     from peft import LoraConfig, get_peft_model
 
     assert settings.r is not None
@@ -59,7 +66,7 @@ def add_adapter(
         adapted = get_peft_model(model, config, autocast_adapter_dtype=not is_deepspeed_zero3_enabled())
     except ValueError as error:
         adapted, refusal = None, first_line(error)
-    # peft passes over a name that it does not find. Those of an expert's layers it turns into names of fused weights.
+    # peft silently ignores an unknown name. It also rewrites the names of experts' layers, so its own list is checked.
     if unknown := absent & {*(config.target_modules or ()), *settings.modules_to_save} - {"all-linear"}:
         raise InputError(f"lora: {type(model).__name__} has no module named {min(unknown)!r}.")
     if adapted is None:
@@ -69,12 +76,13 @@ def add_adapter(
 
 
 def load_adapter(model: PreTrainedModel, folder: Path, *, trainable: bool) -> PreTrainedModel:
+    """Return the model with the adapter in `folder`. Missing or unknown weights are an error."""
     from peft import PeftModel, get_peft_model_state_dict
 
     with safe_open(folder / WEIGHTS_FILE, "pt") as file:
         stored = set(file.keys())
     try:
-        with warnings.catch_warnings(action="ignore"):  # of missing weights, which we refuse below
+        with warnings.catch_warnings(action="ignore"):  # it warns of missing weights, which we refuse below
             adapted = PeftModel.from_pretrained(
                 model,
                 folder,
@@ -93,6 +101,7 @@ def load_adapter(model: PreTrainedModel, folder: Path, *, trainable: bool) -> Pr
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    """Return the content of an `adapter_config.json`, which must describe LoRA and name a base model."""
     try:
         config: dict[str, Any] = json.loads(path.read_bytes())
         if config["peft_type"] == "LORA" and isinstance(config["base_model_name_or_path"], str):
@@ -103,7 +112,11 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def _with_fp32_copies(adapted: Any) -> PreTrainedModel:
-    """peft keeps LoRA's matrices in fp32, but not the modules that are trained whole. bf16 would round updates away."""
+    """Convert the modules that are trained in full to fp32, and return the model in eval mode.
+
+    peft does this for LoRA's matrices only, and in bf16 small updates would be rounded away. Hooks convert the modules'
+    inputs and outputs.
+    """
     if not is_deepspeed_zero3_enabled():  # ZeRO-3 needs one dtype, and keeps fp32 copies of its own
         head = {module for part in head_modules(adapted.get_base_model()).values() for module in part.modules()}
         for name, module in adapted.named_modules():
@@ -118,7 +131,7 @@ def _with_fp32_copies(adapted: Any) -> PreTrainedModel:
 
 
 def _widen_inputs(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """To the dtype of the module's weights, which DeepSpeed may have changed again."""
+    """Cast a module's inputs to the dtype of its weights, which is read each time because DeepSpeed may change it."""
     return tuple(_cast(each, next(module.parameters()).dtype) for each in inputs)
 
 

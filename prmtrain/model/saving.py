@@ -1,4 +1,4 @@
-"""Mending the untidy settings of real checkpoints, with which transformers would not save a model or load it again."""
+"""Repairing the inconsistent settings of some published models, which transformers would refuse to save or reload."""
 
 import copy
 import logging
@@ -12,7 +12,7 @@ _SWITCHES = ("do_sample", "num_beams", "use_cache", "return_dict_in_generate")  
 
 
 def make_saveable(model: PreTrainedModel) -> None:
-    """Drop a pad token that the model has no row for, and generation settings that have no effect."""
+    """Remove a pad token id outside the vocabulary, and generation settings that have no effect, in place."""
     text, settings = model.config.get_text_config(), getattr(model, "generation_config", None)
     for config in (model.config, text, settings):
         if not 0 <= (getattr(config, "pad_token_id", None) or 0) < text.vocab_size:

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by name, without building a model."""
+"""Reading a checkpoint's tensors by name, without building a model."""
 
 import json
 from collections.abc import Callable
@@ -10,7 +10,11 @@ from torch import Tensor
 
 
 class StoredTensors:
-    """`find` gives the path of one of the checkpoint's files, or None. Only the files that are needed are asked for."""
+    """The tensors of a checkpoint in safetensors or PyTorch's format, sharded or not, read on demand.
+
+    `find` returns the path of one of the checkpoint's files, or None. It is asked only for files that are needed, since
+    it may download them. `missing` turns a cause into the error to raise. `files` maps each tensor's name to its file.
+    """
 
     def __init__(self, find: Callable[[str], Path | None], missing: Callable[[str], Exception]) -> None:
         self._find, self._missing = find, missing
@@ -35,6 +39,7 @@ class StoredTensors:
 
 
 def _weight_map(index: Path) -> dict[str, str]:
+    """Return the file of each tensor, from a sharded checkpoint's index."""
     if not isinstance(content := json.loads(index.read_bytes()), dict) or not isinstance(
         content.get("weight_map"), dict
     ):

@@ -1,8 +1,9 @@
-"""Which traces share a pack.
+"""Deciding which traces share a pack.
 
-Every trace goes whole into exactly one pack, so a tree that is split repeats tokens but never a label. A trace longer
-than a pack gets a larger pack, which only its own prefixes share. The traces may be on disk: only one problem's, or one
-pack's, are held at a time.
+A problem's traces form a tree. A tree that is too large is split into branches, and the branches are fitted into packs.
+Every trace goes into exactly one pack, so splitting repeats tokens but never a label. A trace longer than a pack gets a
+larger pack, which only its own prefixes share. The traces may be on disk: only one problem's, or one pack's, are in
+memory at a time.
 """
 
 import bisect
@@ -18,20 +19,20 @@ from prmtrain.types import EncodedTrace, Layout, Pack
 
 # Rows are sorted by length within a shuffled window: little padding, yet a mix of problems.
 _ROWS_PER_WINDOW = 1024
-_FULL_ENOUGH = 0.98
-_CHEAP_CUT = 0.25  # the most that a voluntary cut may repeat, as a share of the branch that it ends
+_FULL_ENOUGH = 0.98  # with packs this full on average, `fill` changes nothing
+_CHEAP_CUT = 0.25  # the most tokens that an optional cut may repeat, as a share of the branch that it ends
 _GOLDEN = 0.6180339887498949  # its multiples spread evenly over (0, 1)
 
-_Branch = tuple[int, Sequence[int]]  # its tokens, and its traces by place
+_Branch = tuple[int, Sequence[int]]  # its size in tokens, and the indices of its traces
 
 
 @dataclass(frozen=True, slots=True)
 class _Tree:
-    """A problem's traces in depth-first order."""
+    """One problem's traces in depth-first order, reduced to what planning needs."""
 
-    places: Sequence[int]
-    lengths: Sequence[int]
-    shared: Sequence[int]  # with the one before
+    places: Sequence[int]  # each trace's index among all the traces
+    lengths: Sequence[int]  # in tokens
+    shared: Sequence[int]  # how many tokens each shares with the one before
 
 
 def make_packs(
@@ -44,10 +45,14 @@ def make_packs(
     fill: bool = False,
     branch_tokens: int | None = None,
 ) -> Iterator[Pack]:
-    """`problems` names each trace's problem; a problem's traces stay together as far as they fit.
+    """Return an iterator over packs of about `max_tokens` tokens, which together hold every trace once.
+
+    `problems` identifies each trace's problem. In the tree layout, a problem's traces stay together as far as they fit.
+    In the others, traces are shuffled by `seed` and grouped by length.
 
     `fill` repeats a few more tokens to make the packs even, for ranks that wait for each other at every step.
-    `branch_tokens` cuts trees smaller than a pack requires, so that a step holds more problems.
+    `branch_tokens` splits trees into smaller branches than a pack requires, so that an optimiser step holds more
+    problems.
     """
     if layout == "tree":
         groups = _tree_groups(traces, problems, max_tokens, min(branch_tokens or max_tokens, max_tokens), fill)
@@ -58,7 +63,7 @@ def make_packs(
 def packed_tokens(
     traces: Sequence[EncodedTrace], problems: Iterable[Hashable], layout: Layout, sizes: Sequence[int]
 ) -> list[int]:
-    """About how many tokens the traces come to in packs of each size. No pack is built."""
+    """Return about how many tokens the traces would take in packs of each size, without building any."""
     if layout != "tree":
         tokens = sum(int(trace.ends.sum()) if layout == "prefixes" else len(trace.input_ids) for trace in traces)
         return [tokens] * len(sizes)
@@ -69,9 +74,11 @@ def packed_tokens(
 def _tree_groups(
     traces: Sequence[EncodedTrace], problems: Iterable[Hashable], max_tokens: int, cap: int, fill: bool
 ) -> list[Sequence[int]]:
+    """Return the indices of the traces in each pack of the tree layout. `cap` is the size limit of a branch."""
     trees, common = _trees(traces, problems)
 
     def placed(aims: Iterator[float]) -> tuple[list[Sequence[int]], int]:
+        """Split the trees, each branch aiming at the next size in `aims`, and fit the branches into packs."""
         branches = [branch for tree in trees for branch in _split(tree, max_tokens, cap, common, aims)]
         if cap < max_tokens:  # else a tree's branches of one size would come together again
             random.Random(0).shuffle(branches)
@@ -79,14 +86,17 @@ def _tree_groups(
 
     groups, spare = placed(repeat(max_tokens))
     if fill and spare - max_tokens > (1 - _FULL_ENOUGH) * max_tokens * len(groups):
-        # Branches of nearly a pack leave gaps that nothing fits. Branches of all sizes find partners.
+        # Branches of nearly a pack's size leave gaps that nothing fits. Branches of varied sizes fill each other's.
         varied, _ = placed(max_tokens * (0.05 + 0.95 * (at * _GOLDEN % 1)) for at in count())
         return min(groups, varied, key=len)
     return groups
 
 
 def _trees(traces: Sequence[EncodedTrace], problems: Iterable[Hashable]) -> tuple[list[_Tree], int]:
-    """Also the length of the start that all traces share, such as a system prompt, which a pack pays for once."""
+    """Return each problem's tree, and the length of the prefix that all traces share.
+
+    That prefix, such as a system prompt, takes room in a pack only once.
+    """
     members: dict[Hashable, array[int]] = defaultdict(lambda: array("i"))
     for place, problem in zip(range(len(traces)), problems, strict=True):
         members[problem].append(place)
@@ -102,9 +112,11 @@ def _trees(traces: Sequence[EncodedTrace], problems: Iterable[Hashable]) -> tupl
 
 
 def _split(tree: _Tree, max_tokens: int, cap: int, common: int, aims: Iterator[float]) -> Iterator[_Branch]:
-    """A branch ends when it is full, or at a cheap cut once it has reached its aim.
+    """Yield a tree's branches: runs of consecutive traces, each with its size in tokens.
 
-    Whatever the cap, it may be twice its path, or else the rows of a long path would share nothing.
+    A branch ends before a trace that would take it over `cap`. It may still grow to twice that trace's length, within
+    `max_tokens`, since long traces would otherwise share nothing. A branch also ends once it passes its target size,
+    the next of `aims`, if a cut there repeats few tokens.
     """
     start, size, aim = 0, tree.lengths[0], next(aims)
     for at in range(1, len(tree.places)):
@@ -119,9 +131,12 @@ def _split(tree: _Tree, max_tokens: int, cap: int, common: int, aims: Iterator[f
 
 
 def _best_fit(branches: list[_Branch], max_tokens: int, common: int) -> tuple[list[Sequence[int]], int]:
-    """Best-fit decreasing. Also returns the room that is left in all."""
+    """Fit branches into packs, and return each pack's traces and the total room that is left.
+
+    This is best-fit decreasing: the largest branch goes first, into the fullest pack that has room for it.
+    """
     groups: list[array[int]] = []
-    rooms: list[tuple[int, int]] = []  # (tokens left, group), rising
+    rooms: list[tuple[int, int]] = []  # (tokens left, group), sorted
     for size, places in sorted(branches, key=lambda branch: -branch[0]):
         at = bisect.bisect_left(rooms, (size - common, 0))
         if at < len(rooms):
@@ -137,7 +152,7 @@ def _best_fit(branches: list[_Branch], max_tokens: int, common: int) -> tuple[li
 def _row_groups(
     traces: Sequence[EncodedTrace], layout: Layout, max_tokens: int, seed: int
 ) -> Iterator[list[EncodedTrace]]:
-    """Batches whose padded size fits a pack."""
+    """Yield groups of rows that fit a pack when padded to their longest. In the prefixes layout each step is a row."""
     firsts = array("q", [0])  # the number of each trace's first row
     for steps in (len(trace.steps) for trace in traces) if layout == "prefixes" else repeat(1, len(traces)):
         firsts.append(firsts[-1] + steps)

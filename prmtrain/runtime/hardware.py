@@ -1,4 +1,4 @@
-"""The device and precision that are used when the user names none, and what to say when a device fails."""
+"""Choosing the default device and precision, and explaining a device that fails or runs out of memory."""
 
 import ctypes
 import os
@@ -12,18 +12,21 @@ import torch
 
 from prmtrain.errors import InputError, first_line
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # parameters of glibc's `mallopt`
 _DEVICE_FILES = Path("/dev")
 _USE_THE_CPU = "To run on the CPU instead, set CUDA_VISIBLE_DEVICES= to nothing in the environment."
 
 
 def available_device() -> torch.device:
-    """The best kind of device that torch can use."""
+    """Return the best kind of device that torch can use, without checking that it works."""
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def default_device() -> torch.device:
-    """The device to compute on: under a launcher, this process's own GPU. A GPU that torch cannot use is an error."""
+    """Return the device to compute on, which under a launcher is this process's own GPU.
+
+    A GPU that torch cannot use is an error, so that a run never falls back to the CPU unnoticed.
+    """
     device = available_device()
     if device.type == "cpu" and (cause := _why_no_gpu()):
         raise InputError(f"this machine has an NVIDIA GPU, but {cause}. {_USE_THE_CPU}")
@@ -41,7 +44,7 @@ def default_device() -> torch.device:
 
 
 def _why_no_gpu() -> str | None:
-    """None if there is none, or if the user has hidden it."""
+    """Return why torch cannot use this machine's NVIDIA GPU, or None if there is none or it is hidden on purpose."""
     if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1") or not any(_DEVICE_FILES.glob("nvidia[0-9]*")):
         return None
     if torch.version.cuda is None:
@@ -58,6 +61,7 @@ def _why_no_gpu() -> str | None:
 
 
 def prefers_bf16(device: torch.device) -> bool:
+    """Return whether the device is a CUDA GPU with native bf16."""
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
@@ -67,7 +71,7 @@ def device_name(device: torch.device) -> str:
 
 @contextmanager
 def explaining_memory(advice: str) -> Iterator[None]:
-    """Turn running out of memory into a message that ends with `advice`."""
+    """Turn running out of memory within a block into an `InputError` that gives `advice`."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -79,7 +83,10 @@ def explaining_memory(advice: str) -> Iterator[None]:
 
 
 def reuse_freed_memory(device: torch.device) -> None:
-    """glibc gives each large tensor back to the system, and faulting it in again takes a tenth of a pass or more."""
+    """Make glibc keep freed memory for reuse, when computing on the CPU. This lasts for the rest of the process.
+
+    Otherwise it returns each large tensor to the system, and the page faults take a tenth of a pass or more.
+    """
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

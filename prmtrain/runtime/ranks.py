@@ -1,4 +1,8 @@
-"""The processes of one launch. With a single process, every function here is trivial."""
+"""Communication between the ranks, which are the processes of one launch.
+
+Every rank must call a function that communicates, in the same order. With a single process those functions send
+nothing, so their callers need no special case.
+"""
 
 import atexit
 import logging
@@ -26,15 +30,17 @@ _warn_once = cache(logger.warning)
 
 
 def count() -> int:
+    """Return the number of ranks, which is 1 until they have joined."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def index() -> int:
+    """Return this process's rank, which is 0 until the ranks have joined."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def own_device(*, use_cpu: bool = False) -> torch.device:
-    """This process's device, with a check that the launch fits the machine."""
+    """Return this process's device, after checking that the node has a GPU for each of its processes."""
     device = torch.device("cpu") if use_cpu or _flag("ACCELERATE_USE_CPU") else default_device()
     if "LOCAL_RANK" not in os.environ:
         if _flag("ACCELERATE_USE_CPU") and "MASTER_ADDR" in os.environ and launch.size() == 1:
@@ -49,7 +55,7 @@ def own_device(*, use_cpu: bool = False) -> torch.device:
 
 
 def join(device: torch.device) -> None:
-    """Join the other processes in order to run a whole copy of a model. For training, accelerate does the joining."""
+    """Join the other processes, for a job in which each runs a full copy of a model. Training joins by accelerate."""
     if launch.size() > 1 and not dist.is_initialized():
         if device.type != "cpu":
             torch.accelerator.set_device_index(device)
@@ -58,7 +64,7 @@ def join(device: torch.device) -> None:
 
 @contextmanager
 def whole_on_each() -> Iterator[None]:
-    """Load models whole on every rank within a block. Under FSDP, transformers would load them on the first only."""
+    """Load models in full on every rank within a block. Under FSDP, transformers would load them on the first only."""
     fsdp = os.environ.pop("ACCELERATE_USE_FSDP", None)
     try:
         yield
@@ -68,7 +74,7 @@ def whole_on_each() -> Iterator[None]:
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, on every rank."""
+    """Return every rank's value, in rank order, on every rank."""
     if count() == 1:
         return [value]
     values: list[Any] = [None] * count()
@@ -77,16 +83,20 @@ def gather(value: T) -> list[T]:
 
 
 def first_fault(fault: str | None) -> str | None:
-    """The fault of the first rank that has one, on every rank, so that all take the same way."""
+    """Return the error message of the first rank that has one, on every rank, so that all act alike."""
     return next(filter(None, gather(fault)), None)
 
 
 def wait() -> None:
+    """Wait until every rank has come here."""
     gather(None)
 
 
 def on_main(job: Callable[[], T]) -> T:
-    """Run a job on the first rank. All get its result, or its complaint, so that none is left waiting."""
+    """Run a job on the first rank, and return its result on every rank.
+
+    If it raises `InputError` or `OSError`, every rank raises an `InputError`, so that none is left waiting.
+    """
     if count() == 1:
         return job()
     outcome: list[Any] = [None, None]

@@ -1,4 +1,4 @@
-"""What a run tells its user about its settings: what it chose, and when it is unlikely to have learnt anything."""
+"""What a run tells its user: which settings it chose, and when it is unlikely to have learnt anything."""
 
 import logging
 import math
@@ -19,20 +19,22 @@ from prmtrain.types import Pack
 logger = logging.getLogger(__name__)
 
 _FEW_STEPS = 50
-_REAL_GAIN = 0.99  # of the prior's loss
+_REAL_GAIN = 0.99  # a model has learnt something if its loss is below this share of the prior's
 
 
 def chosen_settings(given: Recipe, recipe: Recipe) -> dict[str, Any]:
-    """The keys that `given` left open, with their values in `recipe`."""
+    """Return the keys that the user's recipe, `given`, left to be chosen, with their values in the final `recipe`."""
     before, after = (flatten(each.model_dump(mode="json")) for each in (given, recipe))
     return {key: after[key] for key in CHOSEN_KEYS if before.get(key) is None and after[key] is not None}
 
 
 def describe_chosen(chosen: Mapping[str, Any]) -> str:
+    """Return the chosen settings as overrides, on one line."""
     return " ".join(f"{key}={value:g}" for key, value in chosen.items())
 
 
 def announce(given: Recipe, recipe: Recipe, train: Packed, planned_steps: int) -> None:
+    """Log the chosen settings, and warn if the batch is far from the one asked for or the run has very few steps."""
     if chosen := chosen_settings(given, recipe):
         logger.info("Chosen from the data and the model:\n  %s", describe_chosen(chosen))
     assert recipe.train.packs_per_step is not None
@@ -51,6 +53,7 @@ def announce(given: Recipe, recipe: Recipe, train: Packed, planned_steps: int) -
 
 
 def _for_more_steps(given: Recipe, recipe: Recipe) -> str:
+    """Return a sentence that names the key to change for a run with more steps."""
     if given.train.max_steps > 0:
         return "Raise train.max_steps."
     stated = [key for key in ("labels_per_step", "packs_per_step") if (getattr(given.train, key) or 1) > 1]
@@ -71,7 +74,11 @@ def prior_loss(prior: Sequence[float], packs: Iterable[Pack], objective: Objecti
 def judge(
     metrics: Mapping[str, Any], history: Sequence[Mapping[str, Any]], train_prior_loss: float, learning_rate: float
 ) -> None:
-    """Warn if the run ends no better than the prior: on held-out data, or else over the last fifth of its steps."""
+    """Warn if the model ends no better than always predicting the labels' prior.
+
+    This is judged on the held-out loss if there is one, and otherwise on the training loss of the last fifth of the
+    run.
+    """
     if not (late := [line["loss"] for line in history if "loss" in line and line["step"] > 0.8 * metrics["steps"]]):
         return
     fits, rate = fmean(late) < _REAL_GAIN * train_prior_loss, f"train.learning_rate than {learning_rate:g}"

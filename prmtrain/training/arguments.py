@@ -1,4 +1,8 @@
-"""The recipe's `train` section as `TrainingArguments`."""
+"""Turning the recipe's `train` section into `TrainingArguments`.
+
+Keys that the section does not declare are passed on, after a check of their names and types, which a dataclass does not
+make. Fields that would interfere with our batches or our loss are refused.
+"""
 
 import dataclasses
 import json
@@ -45,21 +49,23 @@ _REFUSED = {
     "hub_token": "the recipe is saved with the model; set HF_TOKEN in the environment",
 }
 _LEVEL = Literal["detail", "debug", "info", "warning", "error", "critical", "passive"]
-_ANNOTATIONS = {"fsdp": bool | str | None, "log_level": _LEVEL, "log_level_replica": _LEVEL}  # its own say just `str`
+_ANNOTATIONS = {"fsdp": bool | str | None, "log_level": _LEVEL, "log_level_replica": _LEVEL}  # in place of plain `str`
 _FILES = ("deepspeed", "fsdp_config", "accelerator_config")  # each a mapping, or the path of a JSON file
 
 
 @dataclasses.dataclass
 class RunArguments(TrainingArguments):
+    """`TrainingArguments` with prmtrain's own settings. An item is a pack, or a row in supervised tuning."""
+
     items_per_step: int = 1
     items_per_pass: int = 1
-    kept_checkpoints: int | None = None  # Trainer's own limit removes old checkpoints before the new one is whole
+    kept_checkpoints: int | None = None  # Trainer's own limit removes old checkpoints before the new one is complete
     early_stopping_patience: int | None = None
     early_stopping_threshold: float = 0.0
     recipe: dict[str, Any] = dataclasses.field(default_factory=dict)  # by dotted key
 
     def to_dict(self) -> dict[str, Any]:
-        """What every tracker records as the run's configuration."""
+        """Return the arguments and the recipe's keys in one mapping, which trackers record as the configuration."""
         values: dict[str, Any] = TrainingArguments.to_dict(self)
         del values["recipe"]
         return values | self.recipe
@@ -76,7 +82,11 @@ def training_arguments(
     schema: type[Section] = Recipe,
     **fixed: Any,
 ) -> ArgumentsT:
-    """`metrics` names what evaluation will measure, if there is any. This also joins the ranks."""
+    """Build the arguments, of class `kind`, from the `train` section. Building them also joins the ranks.
+
+    `metrics` names what evaluation will measure, and is empty without evaluation data. `schema` is the kind of recipe,
+    for advice on unknown keys. The fields in `fixed` override all others.
+    """
     compat.check(compat.FOR_TRAINING)
     given = checked_extras(train.model_extra or {}, schema)
     device = ranks.own_device(use_cpu=given.get("use_cpu", False))
@@ -122,7 +132,10 @@ def training_arguments(
 
 
 def mixed_precision(given: Mapping[str, Any], device: torch.device) -> torch.dtype | None:
-    """The recipe's choice, or else the launcher's, or else bf16 on a GPU that has it."""
+    """Return the dtype of mixed precision, or None for none.
+
+    The recipe's choice comes first, and then the launcher's. The default is bf16 on a GPU that has it.
+    """
     launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if given.get("fp16", launcher == "fp16" and not given.get("bf16")):
         return torch.float16
@@ -130,6 +143,7 @@ def mixed_precision(given: Mapping[str, Any], device: torch.device) -> torch.dty
 
 
 def warn_of_idle_devices(arguments: RunArguments, batch_key: str) -> None:
+    """Warn if GPUs go unused, or if the batch does not divide among the processes. `batch_key` sets the batch."""
     if arguments.world_size == 1 and arguments.device.type == "cuda" and (found := torch.cuda.device_count()) > 1:
         logger.warning("Training on 1 of the %d GPUs; start with `accelerate launch` to use more.", found)
     if idle := -arguments.items_per_step % arguments.world_size:
@@ -137,7 +151,7 @@ def warn_of_idle_devices(arguments: RunArguments, batch_key: str) -> None:
 
 
 def _evaluation(train: BaseTrainSection, given: dict[str, Any], metrics: tuple[str, ...]) -> dict[str, Any]:
-    """The given fields, with the defaults for evaluating and for keeping the best model."""
+    """Return the given fields with our defaults for evaluating and for keeping the best model, and check them."""
     values = {"eval_strategy": "steps" if metrics else "no", "eval_steps": 0.2 if metrics else None, **given}
     load_best = values.setdefault("load_best_model_at_end", train.early_stopping_patience is not None)
     if load_best or train.early_stopping_patience:
@@ -158,12 +172,13 @@ def _evaluation(train: BaseTrainSection, given: dict[str, Any], metrics: tuple[s
 
 
 def checked_extras(extras: Mapping[str, Any], schema: type[Section] = Recipe) -> dict[str, Any]:
+    """Return the `train` keys that are passed on to `TrainingArguments`, each converted to its field's type."""
     fields = check_extra_keys(extras, schema)
     return {key: _coerced(key, value, fields[key]) for key, value in extras.items()}
 
 
 def check_extra_keys(keys: Iterable[str], schema: type[Section] = Recipe) -> dict[str, Any]:
-    """Refuse any key that `TrainingArguments` lacks or that we cannot honour. Returns the types of the others."""
+    """Refuse any key that `TrainingArguments` lacks or that we cannot honour, and return the types of its fields."""
     own = list(dotted_keys(schema))
     sizes = " or ".join(key for key in own if key.endswith("_per_step"))
     refused = dict.fromkeys(_BATCHING, f"batches are set by {sizes}") | _REFUSED
@@ -181,7 +196,7 @@ def check_extra_keys(keys: Iterable[str], schema: type[Section] = Recipe) -> dic
 
 
 def _coerced(key: str, value: Any, annotation: Any) -> Any:
-    """A dataclass checks no types, so `bf16: no` would switch bf16 on."""
+    """Return a value converted to its field's type. Left as text, the `no` of `bf16: no` would switch bf16 on."""
     if key == "report_to" and value is None:
         return "none"
     if key in _FILES and isinstance(value, str) and value.startswith("~"):

@@ -1,4 +1,7 @@
-"""Keeping the best checkpoint, and stopping early. Both read Trainer's state alone, so resuming cannot change them."""
+"""Keeping the best checkpoint, and stopping early.
+
+Both are decided from Trainer's saved state alone, so a resumed run decides as an uninterrupted one would.
+"""
 
 import logging
 import math
@@ -14,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def out_of_patience(args: RunArguments, state: TrainerState) -> bool:
+    """Return whether the last `early_stopping_patience` evaluations have all failed to improve the metric."""
     if args.early_stopping_patience is None:
         return False
     best, waited = -math.inf, 0
@@ -24,6 +28,8 @@ def out_of_patience(args: RunArguments, state: TrainerState) -> bool:
 
 
 class KeepBest(TrainerCallback):
+    """Asks for a checkpoint whenever the metric is the best so far, and stops the run when patience runs out."""
+
     def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.best_global_step:  # Trainer stores a path, which leads elsewhere once the run has been moved
             best = checkpoints.path_of(Path(args.output_dir), state.best_global_step)
@@ -41,7 +47,7 @@ class KeepBest(TrainerCallback):
 
 
 def _merits(args: RunArguments, state: TrainerState) -> list[float]:
-    """The metric at each evaluation after a step, turned so that more is better."""
+    """Return the metric at each evaluation after training began, negated if necessary so that higher is better."""
     name, sign = f"eval_{args.metric_for_best_model}", 1 if args.greater_is_better else -1
     by_step = {entry["step"]: sign * entry[name] for entry in state.log_history if name in entry and entry["step"]}
     return list(by_step.values())

@@ -1,4 +1,4 @@
-"""What differs between DDP, DeepSpeed and FSDP, and what each needs in order to do as the recipe says."""
+"""The differences between DDP, DeepSpeed and FSDP, and the settings that each needs in order to follow the recipe."""
 
 import os
 from importlib.util import find_spec
@@ -15,10 +15,12 @@ from prmtrain.runtime import launch
 
 
 def launched_with(name: str) -> bool:
+    """Return whether `accelerate launch` was configured for this strategy: `deepspeed` or `fsdp`."""
     return os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true"
 
 
 def start_deepspeed(device: torch.device) -> None:
+    """Check that DeepSpeed can run, and on CPUs join the ranks through it. Call it before building the arguments."""
     if find_spec("deepspeed") is None:
         raise InputError("DeepSpeed is not installed: pip install deepspeed")
     if "LOCAL_RANK" not in os.environ:
@@ -32,7 +34,11 @@ def start_deepspeed(device: torch.device) -> None:
 
 
 def adjust(arguments: TrainingArguments) -> None:
-    """Call between building the arguments and loading the model."""
+    """Correct the settings of DeepSpeed or FSDP in place.
+
+    Call it after building the arguments and before loading the model. Their defaults would ignore parts of the recipe,
+    lose precision or waste memory.
+    """
     if (plugin := arguments.deepspeed_plugin) is not None:
         config = plugin.deepspeed_config
         config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True  # else no model is saved
@@ -45,7 +51,7 @@ def adjust(arguments: TrainingArguments) -> None:
             cores = len(os.sched_getaffinity(0)) // launch.size_on_node()
             torch.set_num_threads(max(cores, 1))  # Adam runs on these
     elif _uses_fsdp(arguments):
-        # Between passes FSDP would otherwise hold every gradient whole.
+        # Between passes FSDP would otherwise hold every gradient unsharded.
         settings: Any = arguments.accelerator_config
         settings.gradient_accumulation_kwargs = {
             "sync_each_batch": True,
@@ -55,6 +61,7 @@ def adjust(arguments: TrainingArguments) -> None:
 
 
 def strategy(arguments: TrainingArguments) -> str:
+    """Return how the run is distributed: single, ddp, fsdp, or zero0 to zero3."""
     if arguments.deepspeed_plugin is not None:
         return f"zero{arguments.deepspeed_plugin.zero_stage}"
     if _uses_fsdp(arguments):
@@ -63,33 +70,42 @@ def strategy(arguments: TrainingArguments) -> str:
 
 
 def offloads(arguments: TrainingArguments, what: Literal["optimizer", "param"]) -> bool:
-    """Whether DeepSpeed keeps this in the host's memory, or on its disk."""
+    """Return whether DeepSpeed keeps the optimiser's state, or the weights, in the host's memory or on disk."""
     zero = arguments.deepspeed_plugin.deepspeed_config["zero_optimization"] if arguments.deepspeed_plugin else {}
     return zero.get(f"offload_{what}", {}).get("device") in ("cpu", "nvme")
 
 
 def half_precision(arguments: TrainingArguments) -> torch.dtype | None:
+    """Return the dtype of mixed precision, or None if it is off."""
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(arguments.mixed_precision)
 
 
 def is_plain(arguments: TrainingArguments) -> bool:
-    """Whether neither DeepSpeed nor FSDP has a hand in the model and its optimiser."""
+    """Return whether the run uses neither DeepSpeed nor FSDP."""
     return strategy(arguments) in ("single", "ddp")
 
 
 def shards_weights(arguments: TrainingArguments) -> bool:
+    """Return whether each rank holds only a part of the weights."""
     return strategy(arguments) in ("zero3", "fsdp")
 
 
 def weights_dtype(model: BaseModelSection, source: ModelSource, arguments: TrainingArguments) -> torch.dtype:
-    """DeepSpeed casts the model to bf16 in any case, and an fp32 copy before that could fill the GPU."""
+    """Return the dtype in which to load the weights: the recipe's, or else fp32.
+
+    Under DeepSpeed with bf16 the default is bf16. It casts the model in any case, and an fp32 copy could fill the GPU
+    first.
+    """
     cast = arguments.deepspeed_plugin is not None and arguments.bf16 and source.is_stored
     dtype: torch.dtype = getattr(torch, model.dtype or ("bfloat16" if cast else "float32"))
     return dtype
 
 
 def may_skip_weights(config: PreTrainedConfig) -> bool:
-    """Whether a pass can leave weights unused, which DDP must then search for at some cost."""
+    """Return whether a pass can leave weights unused, as in a multimodal model or a mixture of experts.
+
+    DDP must then search for those weights after every pass, at some cost.
+    """
     return config.get_text_config() is not config or any("expert" in key for key in config.to_dict())
 
 

@@ -1,7 +1,7 @@
-"""Training the head alone for a run's first steps, so that the backbone's first gradients come through a sensible one.
+"""Training only the head for a run's first steps, so that the backbone's first gradients come from a useful head.
 
-The backbone is held by a learning rate of zero. Freezing it would be quicker, but DDP, DeepSpeed and FSDP all fix the
-set of trained weights when they start.
+The backbone is held still by a learning rate of zero. Freezing it would be quicker, but DDP, DeepSpeed and FSDP all fix
+the set of trained weights when they start.
 """
 
 from typing import Any
@@ -18,13 +18,15 @@ _LOGITS_PER_STEP = 0.2  # Adam moves a logit by about the rate times the model's
 
 
 class HeadWarmup(TrainerCallback):
+    """Replaces the learning rates during the first `steps` optimiser steps. Call `split_groups` before training."""
+
     def __init__(self, model: PreTrainedModel, steps: int) -> None:
         self._model, self._steps = model, steps
         self._rate = _LOGITS_PER_STEP / model.config.get_text_config().hidden_size
-        self._replaced: list[tuple[dict[str, Any], float, float]] = []  # a group, its own rate, and ours
+        self._replaced: list[tuple[dict[str, Any], float, float]] = []  # a group, its scheduled rate, and ours
 
     def split_groups(self, optimiser: Optimizer) -> None:
-        """Give the head's weights groups of their own."""
+        """Move the head's weights into parameter groups of their own, so that they can have their own rate."""
         head = {
             id(each) for part in head_modules(unwrap_peft_model(self._model)).values() for each in part.parameters()
         }
@@ -46,6 +48,7 @@ class HeadWarmup(TrainerCallback):
             group["lr"] = ours
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Restore each rate that the scheduler has not already replaced."""
         while self._replaced:
             group, own, ours = self._replaced.pop()
             if group["lr"] == ours and state.global_step < state.max_steps:  # this schedule does not set it every step

@@ -1,4 +1,4 @@
-"""A finished run's model card, and its upload to the Hub."""
+"""Writing a finished run's model card, and uploading the model to the Hub."""
 
 import glob
 import logging
@@ -35,7 +35,10 @@ prm.score("What is 2+3*4?", ["3*4 = 12", "2+12 = 15"]).step_scores
 def push(
     folder: Path, repository: str, revision: str | None, recipe: Mapping[str, Any], metrics: Mapping[str, Any]
 ) -> None:
-    """`recipe` is by dotted key. A README that the user wrote is kept, and is the card."""
+    """Write the model card, and upload the model's files in `folder` to a repository that exists.
+
+    `recipe` maps dotted keys to values. A README that the user wrote is kept, and serves as the card.
+    """
     card = folder / _CARD
     if not card.exists() or _SIGNATURE.encode() in card.read_bytes():
         with open_output(card) as stream:
@@ -59,10 +62,12 @@ def push(
 
 
 def model_files(folder: Path) -> list[Path]:
+    """Return the files of a run's folder that are uploaded. Checkpoints, logs and rejected rows are not among them."""
     return [path for pattern in _UPLOADED for path in folder.glob(pattern) if path.is_file()]
 
 
 def model_card(folder: Path, repository: str, recipe: Mapping[str, Any], metrics: Mapping[str, Any]) -> str:
+    """Return the text of a model card, for a PRM or a tuned language model. It names no local folder."""
     spec = PRMSpec.load(folder / SPEC_FILE) if (folder / SPEC_FILE).exists() else None
     base, sources = recipe["model.name_or_path"], [source["path"] for source in recipe["data.train"]]
     header = ModelCardData(
@@ -97,4 +102,5 @@ def _is_hub_id(name: str) -> bool:
 
 
 def _public(name: str) -> str:
+    """Return a Hub id as it is, and a local path without its folders."""
     return name if _is_hub_id(name) else Path(name).name

@@ -1,6 +1,7 @@
-"""The memory that training takes on one device, from the model's shapes, and how many packs fit in one pass.
+"""Estimating the memory that training takes on one device, and from that how many packs fit in one pass.
 
-The estimate counts tensors only: not the libraries, the allocator's slack, or the buffers of sharding.
+The estimate follows from the model's shapes, so no weights are loaded. It counts tensors only: not the libraries, the
+allocator's overhead, or the buffers of sharding.
 """
 
 import logging
@@ -30,8 +31,8 @@ SMALLER_MODEL = (
     "Set lora.r, and model.dtype=bfloat16; set model.layers; or shard over more GPUs with configs/zero3.yaml."
 )
 
-_FOUR_BIT_BYTES = 0.52  # with the scales of its blocks
-_USABLE, _SLACK = 0.8, 1.5  # of a device's memory; and what a pass takes, as a multiple of the estimate
+_FOUR_BIT_BYTES = 0.52  # for each weight, including the scales of its block
+_USABLE, _SLACK = 0.8, 1.5  # the share of a device's memory to use, and the margin on a pass's estimate
 _GPU_PASS, _OTHER_PASS = 16384, 2048  # tokens, beyond which a larger pass is no faster
 
 
@@ -75,9 +76,10 @@ def estimate_memory(
 
 
 def packs_per_pass(estimate: dict[str, Any], per_step: int, arguments: RunArguments) -> int:
-    """As many of a rank's packs as fit its device at once, in passes of equal size. Every rank gets the same number.
+    """Return how many packs to join in one forward pass: as many as fit, with a step's passes of equal size.
 
-    A pass costs the host about the same at any size, so with small ones a GPU would wait for it.
+    Every rank must call this, and all get the same number. Large passes matter because the CPU spends about the same
+    time on a pass of any size, so with small ones a GPU would wait for it.
     """
     room = _USABLE * _capacity(arguments.device) - _resident(estimate, arguments)
     tokens = _GPU_PASS if arguments.device.type == "cuda" else _OTHER_PASS
@@ -87,10 +89,10 @@ def packs_per_pass(estimate: dict[str, Any], per_step: int, arguments: RunArgume
 
 
 def check_fit(estimate: dict[str, Any], arguments: RunArguments, *, quantised: bool = False) -> None:
-    """Before the weights are loaded, refuse a GPU that cannot hold the model with its gradients and optimiser.
+    """Refuse a GPU that cannot hold the model with its gradients and optimiser. Call it before loading the weights.
 
-    It only warns where the estimate may be too high: for weights that are stored `quantised`, an optimiser other than
-    AdamW, FSDP, which may offload, and a CPU, which may swap.
+    It only warns where the estimate may be too high: for weights that are stored `quantised`, for an optimiser other
+    than AdamW, under FSDP, which may offload, and on a CPU, which may swap.
     """
     needed = _resident(estimate, arguments) - estimate["bytes"]["working_copy"] * distributed.is_plain(arguments)
     fault, capacity = None, _capacity(arguments.device)
@@ -107,14 +109,17 @@ def check_fit(estimate: dict[str, Any], arguments: RunArguments, *, quantised: b
 
 
 def _capacity(device: torch.device) -> float:
-    """The bytes that this process can have."""
+    """Return the bytes of the device's memory that this process can use."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     return float(psutil.virtual_memory().total) / launch.size_on_node()
 
 
 def _resident(estimate: dict[str, Any], arguments: RunArguments) -> float:
-    """The bytes on one device between passes. DeepSpeed and FSDP keep fp32 weights and gradients of what they train."""
+    """Return the bytes that stay on one device between passes, after any sharding and offloading.
+
+    DeepSpeed and FSDP keep fp32 weights and gradients of what they train.
+    """
     parts, strategy, count = estimate["bytes"], distributed.strategy(arguments), ranks.count()
     if distributed.is_plain(arguments):
         return float(estimate["total_bytes"] - parts["activations"])
@@ -127,12 +132,13 @@ def _resident(estimate: dict[str, Any], arguments: RunArguments) -> float:
 
 
 def _matrices(model: PreTrainedModel) -> list[tuple[str, Any]]:
-    """The weights of the backbone's linear layers, by module."""
+    """Return the name and the weight of each linear layer in the backbone."""
     modules = model.base_model.named_modules()
     return [(name, module.weight) for name, module in modules if type(module).__name__ in ("Linear", "Conv1D")]
 
 
 def _adapter_weights(model: PreTrainedModel, head: Head, settings: dict[str, Any]) -> int:
+    """Return the number of weights that an adapter with these LoRA settings trains, or 0 without one."""
     if not settings["r"]:
         return 0
 
@@ -148,14 +154,21 @@ def _adapter_weights(model: PreTrainedModel, head: Head, settings: dict[str, Any
 
 
 def state_bytes(optimiser: str, size: int) -> int:
-    """For each trained weight. An optimiser that is not named here is taken to keep two moments, as Adam does."""
+    """Return the bytes of optimiser state for each trained weight of `size` bytes.
+
+    An optimiser that is not named here is assumed to keep two moments, as Adam does.
+    """
     return 0 if optimiser in ("sgd", "adafactor") else 2 if "8bit" in optimiser else 2 * size
 
 
 def _activations(
     pack: Pack, layout: Layout, config: PreTrainedConfig, head: Head, stored: int, computed: int, recomputes: bool
 ) -> tuple[float, int]:
-    """The bytes that a Llama-like model of this shape saves for the backward pass, and the tokens that it reads."""
+    """Return the bytes that a pass over a pack saves for the backward pass, and its tokens with any padding.
+
+    The model is assumed to be built like Llama. `stored` and `computed` are the bytes of a number in the weights and in
+    the computation, and `recomputes` says whether activation checkpointing is on.
+    """
     text, depths = config.get_text_config(), pack.position_ids
     width, layers = getattr(text, "hidden_size", 0), getattr(text, "num_hidden_layers", 0)
     inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * width

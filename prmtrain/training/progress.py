@@ -1,4 +1,7 @@
-"""Progress on standard error. Trainer's own callbacks print their logs to standard output, which is for results."""
+"""Showing training's progress on standard error.
+
+Trainer's own callbacks print to standard output, which is for results.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -22,6 +25,7 @@ from prmtrain.training.summaries import describe_evaluation
 
 @contextmanager
 def reporting_progress(trainer: Trainer, *, show_bar: bool) -> Iterator[None]:
+    """Replace the trainer's progress output with a bar and a line for each evaluation. The bar closes on exit."""
     transformers.logging.disable_progress_bar()  # the bar of each save would break ours
     trainer.remove_callback(PrinterCallback)
     trainer.remove_callback(ProgressCallback)

@@ -1,4 +1,8 @@
-"""A run's folder. `recipe.yaml` is written first and marks the folder as a run; `metrics.json`, last, as finished."""
+"""A run's folder: whether training may write there, and where a run starts or resumes.
+
+`recipe.yaml` is written first, and marks the folder as a run. `metrics.json` is written last, and marks the run as
+finished.
+"""
 
 import json
 import logging
@@ -26,6 +30,8 @@ _NOT_THE_EXPERIMENT = ("train.output_dir", "train.resume", "train.push_to_hub", 
 
 @dataclass(frozen=True)
 class Start:
+    """Where a run starts: from a checkpoint, from the beginning if there is none, or not at all if it is finished."""
+
     checkpoint: Checkpoint | None = None
     finished: dict[str, Any] | None = None  # the metrics, if nothing is left to do
 
@@ -37,7 +43,7 @@ def first_unused(name: str) -> str:
 
 
 def check_free(folder: Path, *, resume: bool) -> None:
-    """Refuse a folder in which training would replace anything but the run that it resumes."""
+    """Refuse a folder in which training would overwrite anything other than the run that it resumes."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. {_ADVICE}.")
     if (folder / METRICS_FILE).exists() and not (resume and _is_run(folder)):
@@ -50,14 +56,18 @@ def check_free(folder: Path, *, resume: bool) -> None:
 
 
 def begun_recipe(folder: Path, kind: type[SectionT]) -> SectionT | None:
-    """The recipe of the run in a folder, if that run has saved anything to go on from."""
+    """Return the recipe that the folder's run began with, or None if it has no checkpoint and has not finished."""
     if not _is_run(folder) or not (checkpoints.complete_steps(folder) or (folder / METRICS_FILE).exists()):
         return None
     return _stored_recipe(folder, kind)
 
 
 def begin(folder: Path, recipe: Section, fingerprint: Fingerprint, planned_steps: int, rejects: Rejects) -> Start:
-    """Find where the run starts, and mark the folder as unfinished unless nothing is left to do."""
+    """Return where the run starts. Unless it is already finished, prepare the folder for it.
+
+    That removes incomplete checkpoints, temporary files and old metrics, and saves the recipe and the rejected rows. A
+    checkpoint that does not match `fingerprint` is an error.
+    """
     if (checkpoint := checkpoints.newest_complete(folder)) is not None:
         fingerprint.check(checkpoint)
     changed = _changed_keys(folder, recipe) if _is_run(folder) else []
@@ -95,11 +105,12 @@ def _despite(changed: list[str]) -> str:
 
 
 def _stored_recipe(folder: Path, kind: type[SectionT]) -> SectionT:
-    """With the keys that an earlier release lacked."""
+    """Return the folder's recipe, with defaults for any keys that the release which wrote it did not have."""
     return validate(kind, read_yaml(folder / RECIPE_FILE), str(folder / RECIPE_FILE))
 
 
 def _changed_keys(folder: Path, recipe: Section) -> list[str]:
+    """Return the keys in which a recipe differs from the folder's, apart from those that cannot affect the result."""
     stored = _stored_recipe(folder, type(recipe))
     old, new = ({"train.warmup_steps": 0} | flatten(each.model_dump(mode="json")) for each in (stored, recipe))
     return sorted(

@@ -1,4 +1,7 @@
-"""What trackers get beyond Trainer's logs. The recipe reaches them all through `RunArguments.to_dict`."""
+"""Reporting a run to W&B, TensorBoard and other trackers beyond what Trainer sends them, and to `log.jsonl`.
+
+The recipe reaches every tracker through `RunArguments.to_dict`.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -27,7 +30,7 @@ _TABLE = "scored_examples"
 
 @contextmanager
 def wandb_run(arguments: TrainingArguments, earlier: str | None) -> Iterator[str | None]:
-    """The id of the W&B run, if one is asked for. A resumed run goes on in its `earlier` one."""
+    """Start a W&B run and yield its id, or yield None if W&B is not used. A resumed run passes its `earlier` id."""
     if "wandb" not in (arguments.report_to or ()):
         yield None
         return
@@ -59,7 +62,7 @@ def wandb_run(arguments: TrainingArguments, earlier: str | None) -> Iterator[str
 
 
 def summarise(metrics: dict[str, Any], arguments: TrainingArguments) -> None:
-    """So that a W&B sweep can rank by any number in `metrics.json`, under either spelling."""
+    """Copy the numbers of `metrics.json` to W&B's summary, under the same names, so that a sweep can rank by them."""
     if "wandb" in (arguments.report_to or ()) and ranks.index() == 0:
         import wandb
 
@@ -68,8 +71,11 @@ def summarise(metrics: dict[str, Any], arguments: TrainingArguments) -> None:
 
 
 class HoldBackModel(TrainerCallback):
-    """With WANDB_LOG_MODEL, transformers would upload a copy that has no `prm.json` and that no other rank helped to
-    gather. `upload_model` sends the saved one instead. This must come before the trackers' callbacks."""
+    """Stops transformers from uploading the model to W&B. It must come before the trackers' callbacks.
+
+    With WANDB_LOG_MODEL, transformers would upload a copy that has no `prm.json` and, if the model is sharded, only one
+    rank's weights. `upload_model` sends the saved model instead.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -81,6 +87,7 @@ class HoldBackModel(TrainerCallback):
 
 
 def upload_model(folder: Path, files: Sequence[Path], arguments: TrainingArguments) -> None:
+    """Upload the saved model's files to W&B as an artefact, if WANDB_LOG_MODEL asks for that."""
     if "wandb" not in (arguments.report_to or ()) or ranks.index() != 0:
         return
     if WandbLogModel(os.environ.get("WANDB_LOG_MODEL", "false")).is_enabled:
@@ -94,6 +101,7 @@ def upload_model(folder: Path, files: Sequence[Path], arguments: TrainingArgumen
 
 
 def log_table(trainer: Trainer, rows: Sequence[dict[str, Any]]) -> None:
+    """Send a table of scored examples to each tracker that can show one."""
     if ranks.index() != 0:
         return
     columns, data, step = list(rows[0]), [list(row.values()) for row in rows], trainer.state.global_step
@@ -116,11 +124,12 @@ def log_table(trainer: Trainer, rows: Sequence[dict[str, Any]]) -> None:
 
 
 def _cell(value: Any) -> str:
+    """Return a value as one cell of a Markdown table."""
     return " ".join(str(value).split()).replace("|", r"\|").replace("<", "&lt;")
 
 
 class WriteLog(TrainerCallback):
-    """Every log entry as a line in the run's folder. On resuming, the lines after the checkpoint go."""
+    """Appends every log entry to `log.jsonl` in the run's folder. Resuming removes the lines after the checkpoint."""
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.is_world_process_zero:

@@ -1,4 +1,8 @@
-"""Our kernels as an attention implementation of transformers. A call that brings no pack is plain SDPA."""
+"""Attention over a tree, registered as an attention implementation of transformers.
+
+`kernels.py` computes it, and `mask.py` is the dense reference. A model that is set to this implementation still works
+as usual: a call that passes no `pack_attention` is plain SDPA.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,19 +24,21 @@ Attention = Callable[[int, Tensor, Tensor, Tensor, float | None, float], Tensor]
 
 
 def suits_flash(pack: Pack, heads: int, key_heads: int) -> bool:
-    """It needs a copy of the path's keys for every chain. Where that is many times the queries, tiles take less memory.
+    """Return whether FlashAttention takes a reasonable amount of memory for this pack.
 
-    Grouped heads make the keys smaller than the queries, so they allow more copies.
+    It needs a copy of the ancestors' keys for every chain, a stretch of consecutive tokens on one path. Where those
+    copies are many times the size of the queries, tiles take less. Grouped heads make the keys smaller, so they allow
+    more copies.
     """
     copied = int(pack.position_ids[run_starts(pack)].sum())
     return copied * key_heads <= _MOST_COPIES * len(pack.input_ids) * heads
 
 
 class PackAttention:
-    """Serves all layers of one pass, and prepares each kernel once.
+    """The attention of all layers in one forward pass over a pack. It prepares each kernel once, on first use.
 
-    `windows` has each layer's sliding window. `flash_shape` is the number of query heads, that of key heads, and their
-    size, if FlashAttention passed its check with them.
+    `windows` has each layer's sliding window. `flash_shape` is the number of query heads, the number of key heads, and
+    their size, if FlashAttention passed its check with them; with None, only tiles are used.
     """
 
     def __init__(self, pack: Pack, windows: list[int | None], flash_shape: tuple[int, int, int] | None) -> None:
@@ -43,6 +49,7 @@ class PackAttention:
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
     ) -> Tensor:
+        """Return one layer's [1, T, heads, size] output, from its [1, heads, T, size] queries, keys and values."""
         window, device, dtype = self._windows[layer], value.device, value.dtype
         if (window, device) not in self._kernels:
             flash = dtype.itemsize == 2 and not dropout and query.shape[-1] == value.shape[-1] == self._flash_size
@@ -53,7 +60,11 @@ class PackAttention:
 
 
 def attention_arguments(attention: Attention, device: torch.device) -> dict[str, Any]:
-    """transformers builds no mask when given one, and an empty one fails in any layer that would use it."""
+    """Return the arguments with which a model's forward pass uses `attention`.
+
+    They include an empty mask. It stops transformers from building its own, and makes any layer that bypasses our
+    attention fail loudly.
+    """
     return {"pack_attention": attention, "attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)}
 
 
@@ -68,6 +79,7 @@ def _attend(
     pack_attention: Attention | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    """The function that transformers calls in each layer, in place of SDPA."""
     if pack_attention is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, **options)
     if lacking := [name for name in ("position_bias", "softcap", "s_aux") if options.get(name) is not None]:

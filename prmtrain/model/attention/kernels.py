@@ -1,6 +1,8 @@
-"""Attention over a pack at a cost that follows the visible pairs. `mask.py` is the dense reference.
+"""Two kernels for attention over a pack: `Tiles`, which runs anywhere, and `Runs`, which uses FlashAttention.
 
-Both kernels take [1, heads, T, size] tensors and return [1, T, heads, size], and neither waits for the device.
+Their cost grows with the pairs of tokens that can see each other, and not with the square of the pack, as that of the
+dense reference in `mask.py` does. Both take [1, heads, T, size] tensors and return [1, T, heads, size], and neither
+waits for the device.
 """
 
 import inspect
@@ -28,7 +30,7 @@ _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn
 
 @contextmanager
 def without_cudnn() -> Iterator[None]:
-    """Keep SDPA from cuDNN's attention, which takes about a second to plan for each new shape. Ours are all new."""
+    """Stop SDPA from using cuDNN within a block. It plans each new shape for about a second, and all ours are new."""
     enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
@@ -38,7 +40,7 @@ def without_cudnn() -> Iterator[None]:
 
 
 class MaskedSpans:
-    """Each span of queries attends to its gathered keys under a small mask. It runs wherever SDPA does."""
+    """Attention with one call of SDPA for each span of queries, over that span's own keys and under its own mask."""
 
     def __init__(self, spans: Spans, keys: Tensor, masks: list[Tensor]) -> None:
         self._spans, self._keys, self._masks = spans, keys, masks
@@ -46,9 +48,9 @@ class MaskedSpans:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float) -> Tensor:
         shared = query.shape[1] // key.shape[1]
         key, value = _gather(key, self._keys), _gather(value, self._keys)
-        if not query.is_cpu and shared > 1:  # elsewhere a mask and grouped heads together take the slow path
+        if not query.is_cpu and shared > 1:  # on a GPU, SDPA is slow with both a mask and grouped heads
             key, value = (part.repeat_interleave(shared, dim=1) for part in (key, value))
-        # One split each: slices would give every tile a gradient of the whole pack's size.
+        # `split` and not slices, each of which would get a gradient of the whole pack's size.
         queries = query[0].transpose(0, 1).split(self._spans.query_counts)
         tiles = zip(queries, key.split(self._spans.key_counts), value.split(self._spans.key_counts), strict=True)
         outputs = []
@@ -63,7 +65,7 @@ class MaskedSpans:
 
 
 class Tiles(MaskedSpans):
-    """Each tile of a pack attends to its ancestors and itself."""
+    """The `tiles` kernel. It cuts the pack into tiles, and each attends to itself and its ancestors under a mask."""
 
     def __init__(self, pack: Pack, window: int | None, device: torch.device, dtype: torch.dtype) -> None:
         on_cpu = min(CPU_TILE, _SHALLOW) if pack.position_ids.mean() < _SHALLOW else CPU_TILE
@@ -77,7 +79,11 @@ class Tiles(MaskedSpans):
 
 
 class Runs:
-    """Each chain is one sequence of variable-length FlashAttention, whose causal mask is aligned to the last key."""
+    """The `flash` kernel. It runs each chain, a stretch of consecutive tokens on one path, through FlashAttention.
+
+    A chain's keys are its ancestors followed by itself. So it is an ordinary sequence of variable length, with the
+    causal mask aligned to the last key.
+    """
 
     def __init__(self, pack: Pack, window: int | None, device: torch.device) -> None:
         spans = spans_of(pack, run_starts(pack), window)
@@ -98,7 +104,7 @@ class Runs:
 
 
 def _gather(states: Tensor, tokens: Tensor | None) -> Tensor:
-    """[1, heads, T, size] to [tokens, heads, size]."""
+    """Return the [tokens, heads, size] states of some tokens, or of all for None, from [1, heads, T, size]."""
     rows = states[0].transpose(0, 1).contiguous()
     if tokens is None:
         return rows

@@ -1,7 +1,8 @@
-"""The tree mask. transformers uses a 4D mask as given, so causality and sliding windows must both be in it.
+"""The tree mask, under which each token sees only itself and its ancestors.
 
-The mask is additive: eager attention silently misreads a boolean one, and SDPA would convert it again in every
-layer. Over a whole pack its cost grows with the square of the pack, so it serves only where no kernel can.
+transformers uses a 4D mask as given, so causality and sliding windows must both be in it. The mask is additive, because
+eager attention silently misreads a boolean one, and SDPA would convert it again in every layer. Over a whole pack its
+cost grows with the square of the pack, so that form is used only where no kernel can be.
 """
 
 from collections.abc import Mapping
@@ -13,7 +14,10 @@ from torch import Tensor
 def span_mask(
     queries: Tensor, keys: Tensor, subtree_end: Tensor, position_ids: Tensor, window: int | None, dtype: torch.dtype
 ) -> Tensor:
-    """[Q] and [K] token indices to [1, 1, Q, K]. The window is measured in depth, not in distance within the pack."""
+    """Return the [1, 1, Q, K] mask between [Q] query tokens and [K] key tokens, given by their indices in the pack.
+
+    The sliding window is measured along a token's path, not by distance within the pack.
+    """
     visible = (keys <= queries[:, None]) & (queries[:, None] < subtree_end[keys])
     if window is not None:
         visible &= position_ids[keys] > position_ids[queries, None] - window
@@ -21,7 +25,7 @@ def span_mask(
 
 
 def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """[Q, K] booleans to [1, 1, Q, K]."""
+    """Turn [Q, K] booleans into a [1, 1, Q, K] mask: 0 where a key is visible, and the lowest number elsewhere."""
     mask = torch.full(visible.shape, torch.finfo(dtype).min, dtype=dtype, device=visible.device)
     return mask.masked_fill_(visible, 0.0)[None, None]
 
@@ -29,7 +33,10 @@ def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
 def tree_masks(
     subtree_end: Tensor, position_ids: Tensor, windows: Mapping[str, int | None], dtype: torch.dtype
 ) -> Tensor | dict[str, Tensor]:
-    """One mask, or one per kind of layer for a model that mixes kinds; the others refuse a dict."""
+    """Return a whole pack's [1, 1, T, T] mask, as the model's `attention_mask`.
+
+    A model with several kinds of layer gets a dict with a mask for each kind. Other models refuse a dict.
+    """
     index = torch.arange(len(subtree_end), device=subtree_end.device)
     masks = {kind: span_mask(index, index, subtree_end, position_ids, size, dtype) for kind, size in windows.items()}
     return masks if len(masks) > 1 else next(iter(masks.values()))
