@@ -23,14 +23,14 @@ _REPEATS = 3
 
 
 def software() -> dict[str, Any]:
-    """Nothing here names the user, the host or a path, so it can go into a public bug report."""
+    """Return the versions of the system and the libraries. No user, host or path is named, so they can be shared."""
     installed = {name: each.version for name in _LIBRARIES for each in distributions(name=name)}
     own = {"prmtrain": prmtrain.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     return {"system": platform.platform(), "versions": own | installed, "cuda": torch.version.cuda, "driver": _driver()}
 
 
 def _driver() -> str | None:
-    """Asked of nvidia-smi, which also answers when torch cannot use the driver."""
+    """Return the NVIDIA driver's version. It comes from nvidia-smi, which answers even when torch cannot use it."""
     if shutil.which("nvidia-smi") is None:
         return None
     command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
@@ -38,6 +38,7 @@ def _driver() -> str | None:
 
 
 def hardware(device: torch.device) -> dict[str, Any]:
+    """Return the device's name and memory, and the numbers of GPUs, cores and threads."""
     total, free = psutil.virtual_memory()[:2]
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
@@ -53,7 +54,7 @@ def hardware(device: torch.device) -> dict[str, Any]:
 
 
 def collectives(device: torch.device) -> dict[str, Any]:
-    """Sum known numbers over the ranks, as a step does with its gradients. Every rank must call it."""
+    """Check and time a sum over the ranks, like that of a step's gradients. Every rank must call this."""
     if (count := ranks.count()) == 1:
         return {"collectives": None}
     seconds, right = [], True

@@ -1,4 +1,4 @@
-"""Running the checks in order, and their results as text."""
+"""Running the doctor's checks in order, and showing their results as text."""
 
 import gc
 from collections.abc import Callable
@@ -18,10 +18,14 @@ _MEASURED = ("device", "kernel", "gradient_error", "tokens_per_second")  # None 
 
 
 def examine(recipe: Recipe) -> dict[str, Any]:
-    """What the checks found. `faults` names each that failed, with the cause; the others still run where they can."""
+    """Run the checks and return the report that `doctor --json` prints.
+
+    Its `faults` has the cause of each check that failed. The others still run, unless they depend on that one.
+    """
     name = recipe.model.name_or_path or demo.NAME
-    recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"name_or_path": name})})
-    given, faults = checked_extras(recipe.train.model_extra or {}), dict[str, str]()
+    recipe = recipe.with_keys("model", name_or_path=name)
+    given = checked_extras(recipe.train.model_extra or {})
+    faults: dict[str, str] = {}
     report: dict[str, Any] = dict.fromkeys(_MEASURED) | {"processes": launch.size()}
     report["model"] = "a local folder" if user_path(name).is_dir() else name
 
@@ -29,17 +33,17 @@ def examine(recipe: Recipe) -> dict[str, Any]:
         try:
             report.update(job())
         except Exception as error:  # whatever a driver or a library raises is what the user came to see
-            faults[check] = (
-                str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {first_line(error)}"
-            )
+            ours = isinstance(error, InputError)
+            faults[check] = str(error) if ours else f"{type(error).__name__}: {first_line(error)}"
         return check not in faults
 
     def device() -> torch.device:
         return ranks.own_device(use_cpu=given.get("use_cpu", False))
 
     def join() -> dict[str, Any]:
-        unevaluated = {key: value for key, value in given.items() if key.startswith(("use_cpu", "ddp_", "deepspeed"))}
-        training_arguments(type(recipe.train)(**unevaluated), RunArguments, metrics=())
+        """Join the ranks as training does, by building its arguments, and check the links between them."""
+        joining = {key: value for key, value in given.items() if key.startswith(("use_cpu", "ddp_", "deepspeed"))}
+        training_arguments(type(recipe.train)(**joining), RunArguments, metrics=())
         return machine.collectives(device())
 
     passes("software", machine.software)
@@ -57,7 +61,7 @@ def examine(recipe: Recipe) -> dict[str, Any]:
 
 
 def _merge_ranks(report: dict[str, Any], faults: dict[str, str]) -> None:
-    """Every rank takes the worst of all, so one bad device or one node with other versions shows in the report."""
+    """Put the worst result of any rank into every rank's report, so that one bad device or odd node shows."""
     everyone = ranks.gather((dict(report), dict(faults)))
     for rank, (theirs, their_faults) in enumerate(everyone):
         for check, fault in their_faults.items():
@@ -71,15 +75,15 @@ def _merge_ranks(report: dict[str, Any], faults: dict[str, str]) -> None:
 
 
 def describe(report: dict[str, Any]) -> str:
+    """Return the report of `examine` as text, leaving out what was not measured."""
     lines = {"model": report["model"]}
     if "versions" in report:
         lines["system"] = report["system"]
         lines["versions"] = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
         lines["driver"] = f"{report['driver'] or 'no NVIDIA driver'}; torch is for CUDA {report['cuda'] or 'none'}"
     if report["device"] is not None:
-        lines["device"] = "{device_name}; visible GPUs: {visible_gpus}, threads: {threads}, cores: {cores}".format(
-            **report
-        )
+        lines["device"] = "{device_name}; visible GPUs: {visible_gpus}, threads: {threads}".format(**report)
+        lines["device"] += f", cores: {report['cores']}"
         lines["memory"] = f"{report['free_memory_bytes'] / 1e9:,.1f} GB free of {report['memory_bytes'] / 1e9:,.1f}"
     lines["processes"] = str(report["processes"])
     if links := report.get("collectives"):

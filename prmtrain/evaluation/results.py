@@ -1,25 +1,25 @@
-"""All the figures of one model on its inputs, and `performance.json` for one or several models."""
+"""Measuring one model on all its inputs, and laying out `performance.json` for one or several models."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from prmtrain.config.section import Section
 from prmtrain.errors import InputError, suggest
-from prmtrain.evaluation import labelled, votes
-from prmtrain.evaluation.best_of_n import best_of_n_figures, group_pool, pool_size
-from prmtrain.evaluation.figures import Bootstrap, Figure, Figures, Path, mean_of, nested
-from prmtrain.evaluation.robustness import length_bias_figures
-from prmtrain.evaluation.samples import MISSING, Samples, field_text
+from prmtrain.evaluation import best_of_n, steps
+from prmtrain.evaluation.estimates import Bootstrap, Estimate, Estimates, Key, mean_of
+from prmtrain.evaluation.robustness import length_bias_estimates
+from prmtrain.evaluation.samples import MISSING, Bools, Samples, field_text
 from prmtrain.types import THRESHOLD, Aggregate, Trace
 
 PERFORMANCE_FORMAT_VERSION = 1
 _MOST_GROUPS = 200
+_OUTCOME_ADVICE = " In any format, the outcome is called `correct`."
 
 
 class Options(Section):
@@ -37,15 +37,17 @@ class Options(Section):
 
 
 @dataclass
-class Input:
+class ScoredInput:
+    """One input's traces with one model's scores, and how those scores moved when the traces were changed."""
+
     samples: Samples
     counts: Counter[str]
-    perturbations: Figures = field(default_factory=dict)
+    perturbations: Estimates = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Settings:
-    """How one model's figures were made."""
+class ModelSettings:
+    """The threshold, temperature and aggregate with which one model was measured. The names are stored."""
 
     threshold: float
     threshold_tuned_on: str | None
@@ -55,61 +57,66 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Result:
-    settings: Settings
-    inputs: Mapping[str, Input]
-    performance: dict[str, Figures]  # by input
-    by_field: dict[str, dict[Path, Figures]]  # by input, then by field and value
-    robustness: dict[str, Figures]
+class ModelResult:
+    """Everything that was measured of one model."""
+
+    settings: ModelSettings
+    inputs: Mapping[str, ScoredInput]
+    performance: dict[str, Estimates]  # by input
+    by_field: dict[str, dict[Key, Estimates]]  # by input, then by field and value
+    robustness: dict[str, Estimates]  # by input
 
 
-def measure(inputs: Mapping[str, Input], options: Options, aggregate: Aggregate) -> Result:
+def measure(inputs: Mapping[str, ScoredInput], options: Options, aggregate: Aggregate) -> ModelResult:
+    """Compute every metric that each input allows, and add to its counts. `aggregate` weights the weighted vote."""
     tune, fit = options.tune_on, options.calibrate_on
-    threshold = options.threshold if tune is None else labelled.tuned_threshold(inputs[tune].samples, tune)
-    temperature = None if fit is None else labelled.fitted_temperature(inputs[fit].samples, fit)
-    result = Result(Settings(threshold, tune, temperature, fit, aggregate), inputs, {}, {}, {})
+    threshold = options.threshold if tune is None else steps.tuned_threshold(inputs[tune].samples, tune)
+    temperature = None if fit is None else steps.fitted_temperature(inputs[fit].samples, fit)
+    result = ModelResult(ModelSettings(threshold, tune, temperature, fit, aggregate), inputs, {}, {}, {})
     for name in options.by:
         if not any(name in each.samples.groups for each in inputs.values()):
             check_field(name, [trace for each in inputs.values() for trace in each.samples.traces])
     for place, (name, each) in enumerate(inputs.items()):
         samples, seed = each.samples, options.seed + place
-        size = pool_size(samples, options.samples)
-        result.performance[name] = _figures(samples, size, result.settings, options.resamples, seed)
+        size = best_of_n.pool_size(samples, options.samples)
+        estimate = partial(_estimates, settings=result.settings, resamples=options.resamples, seed=seed)
+        result.performance[name] = estimate(samples, size)
         if not result.performance[name]:
-            raise InputError(f"{name} allows no metric: {_lack(samples)}.")
+            raise InputError(f"{name} allows no metric: {_why_no_metric(samples)}.")
         result.by_field[name] = {
-            path: _figures(
-                samples.select(keep), size and group_pool(samples, keep, size), result.settings, options.resamples, seed
-            )
-            for path, keep in _groups(samples, options.by)
+            key: estimate(samples.select(keep), size and best_of_n.group_pool(samples, keep, size))
+            for key, keep in _groups(samples, options.by)
         }
-        result.robustness[name] = each.perturbations | (length_bias_figures(samples) if samples.has_scores else {})
+        result.robustness[name] = each.perturbations | (length_bias_estimates(samples) if samples.has_scores else {})
         each.counts.update(_counts(samples, size))
     return result
 
 
 def check_field(name: str, traces: Sequence[Trace]) -> None:
+    """Refuse a `--by` field that no trace has."""
     if all(field_text(trace, name) == MISSING for trace in traces):
-        advice = suggest(name, {key for trace in traces for key in trace.extra})
-        raise InputError(
-            f"--by {name}: no row has that field.{advice or ' In any format, the outcome is called `correct`.'}"
-        )
+        advice = suggest(name, {key for trace in traces for key in trace.extra}) or _OUTCOME_ADVICE
+        raise InputError(f"--by {name}: no row has that field.{advice}")
 
 
-def performance_json(results: Mapping[str, Result], options: Options) -> dict[str, Any]:
-    """The first model's figures are at the top of each part; with several models, all are under `by_model`."""
-    parts: dict[str, Figures] = {"performance": {}, "robustness": {}}
+def performance_json(results: Mapping[str, ModelResult], options: Options) -> dict[str, Any]:
+    """Return the content of `performance.json`.
+
+    The first model's values are at the top of `performance` and `robustness`. With several models, each is also under
+    `by_model`.
+    """
+    parts: dict[str, Estimates] = {"performance": {}, "robustness": {}}
     first = next(iter(results.values()))
-    placed = {(): first} | ({("by_model", name): each for name, each in results.items()} if len(results) > 1 else {})
-    for prefix, result in placed.items():
-        parts["performance"] |= _spread(prefix, result.performance, result.by_field)
-        parts["robustness"] |= _spread(prefix, result.robustness, {})
-    figures = {(part, *path): figure for part, own in parts.items() for path, figure in own.items()}
+    models = {(): first} | ({("by_model", name): each for name, each in results.items()} if len(results) > 1 else {})
+    for prefix, result in models.items():
+        parts["performance"] |= _placed(prefix, result.performance, result.by_field)
+        parts["robustness"] |= _placed(prefix, result.robustness, {})
+    estimates = {(part, *key): estimate for part, own in parts.items() for key, estimate in own.items()}
     return {
         "format_version": PERFORMANCE_FORMAT_VERSION,
-        **nested((path, figure.value) for path, figure in figures.items()),
-        "intervals": nested((path, ends) for path, figure in figures.items() if (ends := figure.interval)),
-        "undefined": {".".join(path): figure.reason for path, figure in figures.items() if figure.value is None},
+        **_nested((key, estimate.value) for key, estimate in estimates.items()),
+        "intervals": _nested((key, ends) for key, estimate in estimates.items() if (ends := estimate.interval)),
+        "undefined": {".".join(key): each.reason for key, each in estimates.items() if each.value is None},
         "resamples": options.resamples,
         "seed": options.seed,
         "models": {name: _details(result) for name, result in results.items()},
@@ -117,15 +124,16 @@ def performance_json(results: Mapping[str, Result], options: Options) -> dict[st
     }
 
 
-def _figures(samples: Samples, size: int | None, settings: Settings, resamples: int, seed: int) -> Figures:
+def _estimates(samples: Samples, size: int | None, settings: ModelSettings, resamples: int, seed: int) -> Estimates:
     bootstrap = Bootstrap(int(samples.problem.max()) + 1, resamples, seed)
-    figures = labelled.label_figures(samples, bootstrap, threshold=settings.threshold, temperature=settings.temperature)
-    if not size:
-        return figures
-    return figures | best_of_n_figures(samples, size, settings.weighted_vote, resamples, seed)
+    estimates = steps.step_estimates(samples, bootstrap, settings.threshold, settings.temperature)
+    if size:
+        estimates |= best_of_n.best_of_n_estimates(samples, size, settings.weighted_vote, resamples, seed)
+    return estimates
 
 
-def _groups(samples: Samples, fields: Sequence[str]) -> Iterator[tuple[Path, NDArray[np.bool_]]]:
+def _groups(samples: Samples, fields: Sequence[str]) -> Iterator[tuple[Key, Bools]]:
+    """Yield (field, value) for each value of each field, with the mask of the traces that have it."""
     for name in fields:
         values, ids = samples.groups.get(name, ([], samples.problem))
         if len(values) > _MOST_GROUPS:
@@ -133,17 +141,18 @@ def _groups(samples: Samples, fields: Sequence[str]) -> Iterator[tuple[Path, NDA
         yield from (((name, value), ids == values.index(value)) for value in sorted(values))
 
 
-def _lack(samples: Samples) -> str:
+def _why_no_metric(samples: Samples) -> str:
     if np.isnan(samples.labels).all():
         return "it has no step labels, and no problems with several samples that have `correct` or a `gold_answer`"
     return "its rows have labels but no `step_scores`. Give --model"
 
 
 def _counts(samples: Samples, size: int | None) -> dict[str, int]:
+    """Return the counts that say what the metrics were computed on. Their names are stored."""
     counts = {"problems": int(samples.problem.max()) + 1, "traces": len(samples.problem)}
-    if steps := len(labelled.labelled_steps(samples)[0]):
-        unsettled = counts["traces"] - len(labelled.first_error_ranges(samples)[2])
-        counts |= {"labelled_steps": steps, "traces_with_no_known_first_error": unsettled}
+    if labelled := len(steps.labelled_steps(samples)[0]):
+        unsettled = counts["traces"] - len(steps.first_error_ranges(samples)[2])
+        counts |= {"labelled_steps": labelled, "traces_with_no_known_first_error": unsettled}
         passed = np.logical_and.reduceat(samples.labels >= THRESHOLD, samples.starts)
         counts["wrong_solutions_with_no_wrong_step"] = int((passed & (samples.correct == 0)).sum())
     if size is not None:
@@ -151,44 +160,56 @@ def _counts(samples: Samples, size: int | None) -> dict[str, int]:
         problems = len(np.unique(samples.problem[judged]))
         counts |= {"samples_per_problem": size, "missing_samples": problems * size - int(judged.sum())}
         counts |= {"traces_without_outcome": int((~judged).sum())}
-        counts |= {f"samples_without_{name}": int(np.isnan(own).sum()) for name, own in samples.ready.items()}
-        if size > votes.EXACT_UP_TO:
-            counts["random_orders_for_votes"] = votes.orders_per_problem(problems, size)
+        counts |= {f"samples_without_{name}": int(np.isnan(own).sum()) for name, own in samples.solution_scores.items()}
+        if size > best_of_n.EXACT_UP_TO:
+            counts["random_orders_for_votes"] = best_of_n.orders_per_problem(problems, size)
     return counts
 
 
-def _spread(prefix: Path, by_input: Mapping[str, Figures], by_field: Mapping[str, Mapping[Path, Figures]]) -> Figures:
+def _placed(
+    prefix: Key, by_input: Mapping[str, Estimates], by_field: Mapping[str, Mapping[Key, Estimates]]
+) -> Estimates:
+    """Return one model's estimates under their full keys: the mean over the inputs, then each input and group."""
     several = len(by_input) > 1
-    spread: dict[Path, Figure] = {(*prefix, *path): each for path, each in mean_of(by_input).items()}
-    for name, figures in by_input.items():
+    placed: dict[Key, Estimate] = {(*prefix, *key): each for key, each in mean_of(by_input).items()}
+    for name, estimates in by_input.items():
         home = (*prefix, "by_input", name) if several else prefix
-        spread |= {(*home, *path): figure for path, figure in figures.items()}
+        placed |= {(*home, *key): estimate for key, estimate in estimates.items()}
         for group, own in by_field.get(name, {}).items():
-            spread |= {(*home, "by_field", *group, *path): figure for path, figure in own.items()}
-    return spread
+            placed |= {(*home, "by_field", *group, *key): estimate for key, estimate in own.items()}
+    return placed
 
 
-def _details(result: Result) -> dict[str, Any]:
+def _nested(values: Iterable[tuple[Key, Any]]) -> dict[str, Any]:
+    """Return nested mappings in which each value stands at its key."""
+    tree: dict[str, Any] = {}
+    for (*parents, name), value in values:
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[name] = value
+    return tree
+
+
+def _details(result: ModelResult) -> dict[str, Any]:
     inputs = {
-        name: {"counts": dict(+each.counts), "reliability": labelled.reliability(each.samples)}
+        name: {"counts": dict(+each.counts), "reliability": steps.reliability(each.samples)}
         for name, each in result.inputs.items()
     }
     return {**asdict(result.settings), "inputs": inputs}
 
 
 def _fover_lists(inputs: Sequence[Samples]) -> dict[str, Any]:
-    """The values behind the two AUROCs, under FoVer's names."""
-    steps, instances = (
-        [np.concatenate([columns(samples)[at] for samples in inputs]) for at in (0, 1)]
-        for columns in (labelled.labelled_steps, labelled.instances)
-    )
-    if not len(steps[0]):
+    """Return the scores and labels behind the two AUROCs, over all inputs, under FoVer's names."""
+    scores, labels, _ = map(np.concatenate, zip(*map(steps.labelled_steps, inputs), strict=True))
+    lowest, clean, _ = map(np.concatenate, zip(*map(steps.labelled_solutions, inputs), strict=True))
+    if not len(scores):
         return {}
     return {
-        "num_instances": len(instances[0]),
-        "num_all_steps": len(steps[0]),
-        "y_pred_step_level": steps[0].tolist(),
-        "y_true_step_level": [label >= THRESHOLD for label in steps[1].tolist()],
-        "y_pred_instance_level": instances[0].tolist(),
-        "y_true_instance_level": instances[1].tolist(),
+        "num_instances": len(lowest),
+        "num_all_steps": len(scores),
+        "y_pred_step_level": scores.tolist(),
+        "y_true_step_level": (labels >= THRESHOLD).tolist(),
+        "y_pred_instance_level": lowest.tolist(),
+        "y_true_instance_level": clean.tolist(),
     }

@@ -22,8 +22,8 @@ from prmtrain.data.sources import TEST_SPLITS, Listing, list_source
 from prmtrain.errors import InputError
 from prmtrain.evaluation.report.page import as_html
 from prmtrain.evaluation.report.table import as_text
-from prmtrain.evaluation.results import Input, Options, Result, check_field, measure, performance_json
-from prmtrain.evaluation.robustness import perturbation_figures
+from prmtrain.evaluation.results import ModelResult, Options, ScoredInput, check_field, measure, performance_json
+from prmtrain.evaluation.robustness import perturbation_estimates
 from prmtrain.evaluation.samples import Collector, collect
 from prmtrain.runtime import launch
 from prmtrain.runtime.files import atomic_folder, open_output, user_path, write_json, write_row
@@ -113,7 +113,7 @@ class _Job:
     ledger: Ledger
     grader: Grader
 
-    def own_result(self) -> Result:
+    def own_result(self) -> ModelResult:
         """Measure the scores in the rows. They stream through, so any number fits in memory."""
         inputs = {}
         for name, listing in self.inputs.items():
@@ -121,7 +121,7 @@ class _Job:
             inputs[name] = self._collect(read_source(listing, ledger, self.data.prm800k), ledger)
         return measure(inputs, self.options, self.options.aggregate or "min")
 
-    def results(self, models: Mapping[str, Callable[[], "Scorer"]]) -> dict[str, Result]:
+    def results(self, models: Mapping[str, Callable[[], "Scorer"]]) -> dict[str, ModelResult]:
         """Read and check every input, and then load and measure one model at a time."""
         ledgers = {name: self.ledger.part() for name in self.inputs}
         read = {name: [*read_source(each, ledgers[name], self.data.prm800k)] for name, each in self.inputs.items()}
@@ -141,11 +141,11 @@ class _Job:
             del scorer
         return results
 
-    def _score(self, scorer: "Scorer", traces: list[Trace], ledger: Ledger, file: str) -> Input:
+    def _score(self, scorer: "Scorer", traces: list[Trace], ledger: Ledger, file: str) -> ScoredInput:
         options = self.options
         scored = [*filter(None, scorer.score(traces, aggregate=options.aggregate, ledger=ledger, progress=True))]
         kept = [each.trace for each in scored]
-        moves = perturbation_figures(kept, scorer.score, options.perturb, options.resamples, options.seed)
+        moves = perturbation_estimates(kept, scorer.score, options.perturb, options.resamples, options.seed)
         if self.folder is not None:
             with open_output(self.folder / file) as stream:
                 for each in scored:
@@ -153,10 +153,10 @@ class _Job:
         rescored = (replace(each.trace, extra={**each.trace.extra, "step_scores": each.step_scores}) for each in scored)
         return replace(self._collect(rescored, ledger), perturbations=moves)
 
-    def _collect(self, traces: Iterable[Trace], ledger: Ledger) -> Input:
+    def _collect(self, traces: Iterable[Trace], ledger: Ledger) -> ScoredInput:
         self.grader.counts = ledger.counts
         collector = Collector(self.grader, ledger, fields=self.options.by, neutral=self.data.neutral or "positive")
-        return Input(collect(traces, collector, ledger), ledger.counts)
+        return ScoredInput(collect(traces, collector, ledger), ledger.counts)
 
 
 def short_names(paths: Sequence[str], shorten: Callable[[str], str]) -> list[str]:

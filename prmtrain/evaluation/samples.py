@@ -1,4 +1,6 @@
-"""Scored traces as columns of numbers, so that a million of them fit in memory. The text of only the first few is kept.
+"""`Samples`: scored traces as columns of numbers, from which every metric is computed.
+
+A million traces fit in memory, because the text of only the first few thousand is kept, for the report.
 
 Shapes: N traces, S steps of all the traces.
 """
@@ -17,36 +19,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prmtrain.data.ledger import Ledger
-from prmtrain.errors import InputError, brief
+from prmtrain.errors import InputError, brief, counted
 from prmtrain.types import Aggregate, Label, Trace
 from prmtrain.verify.answers import Grader, boxed, normal_form, unboxed
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
 
-READY_SCORES = ("prm_score", "orm_score", "pred_score")  # fields that score a whole solution
-CLASS_FIELD = "classification"  # PRMBench's
+READY_SCORES = ("prm_score", "orm_score", "pred_score")  # fields in which a row may bring its solution's score
+CLASS_FIELD = "classification"  # PRMBench's kind of error
 _PRM800K_FIELDS = {"prm_score", "orm_score", "rating_probs"}
 _KEPT_TRACES = 5000
 _NEUTRAL = {"positive": 1.0, "negative": 0.0, "ignore": math.nan}
-MISSING = "(none)"
+MISSING = "(none)"  # the value of a field that a row lacks
 
 
 @dataclass(frozen=True)
 class Samples:
+    """The traces of one input. The [S] columns hold all their steps, one trace after another."""
+
     problem: Ints  # [N] numbered from 0
     length: Ints  # [N] in steps
     scores: Floats  # [S] NaN where the rows have none
     labels: Floats  # [S] the probability of being correct; NaN for none
     correct: Floats  # [N] the outcome; NaN for none
     answer: Ints  # [N] equal for equal answers; -1 for none
-    blank: NDArray[np.bool_]  # [N] takes a place among the N but cannot be chosen
-    ready: dict[str, Floats]  # [N]
-    groups: dict[str, tuple[list[str], Ints]]  # by field: its values, and [N] each trace's
+    answerless: Bools  # [N] such a sample takes a place in best-of-N, but cannot be chosen
+    solution_scores: dict[str, Floats]  # [N] by the field that held them; NaN for none
+    groups: dict[str, tuple[list[str], Ints]]  # by field: its values, and [N] the index of each trace's
     traces: list[Trace]  # the first ones
 
     @property
     def starts(self) -> Ints:
+        """[N] the index of each trace's first step."""
         return np.cumsum(self.length) - self.length
 
     @property
@@ -59,13 +65,15 @@ class Samples:
         return not np.isnan(self.scores).all()
 
     def aggregated(self, how: Aggregate) -> Floats:
+        """Return the [N] scores of the solutions, from their step scores."""
         if how == "last":
             return self.scores[self.starts + self.length - 1]
         if how == "mean":
             return np.add.reduceat(self.scores, self.starts) / self.length
         return (np.minimum if how == "min" else np.multiply).reduceat(self.scores, self.starts)
 
-    def select(self, keep: NDArray[np.bool_]) -> Self:
+    def select(self, keep: Bools) -> Self:
+        """Return the traces in an [N] mask, without their text. Their problems are numbered from 0 again."""
         steps = np.repeat(keep, self.length)
         return replace(
             self,
@@ -75,54 +83,55 @@ class Samples:
             labels=self.labels[steps],
             correct=self.correct[keep],
             answer=self.answer[keep],
-            blank=self.blank[keep],
-            ready={name: values[keep] for name, values in self.ready.items()},
+            answerless=self.answerless[keep],
+            solution_scores={name: values[keep] for name, values in self.solution_scores.items()},
             groups={name: (values, ids[keep]) for name, (values, ids) in self.groups.items()},
             traces=[],
         )
 
 
 class Collector:
-    """Takes traces one at a time. Their scores are in `extra`, where a reader or a model's output puts them."""
+    """Builds `Samples` from traces, one at a time. It finds their scores in `extra`, whoever put them there."""
 
     def __init__(self, grader: Grader, ledger: Ledger, *, fields: Sequence[str], neutral: str) -> None:
         self._grader, self._ledger, self._neutral = grader, ledger, neutral
         self._values: dict[Label, float] = {None: math.nan, "neutral": _NEUTRAL[neutral]}
         self._scores, self._labels, self._rows = array("d"), array("d"), array("d")
-        # Each numbers the values that it is asked for, in order.
+        # Each gives the next free number to a value that it has not seen.
         self._problems, self._answers = _numbering(), _numbering()
         self._groups = {name: _numbering() for name in (*fields, CLASS_FIELD)}
-        self._first: dict[tuple[bool, bool], str] = {}  # of the rows that are blank or not, and scored or not
+        self._first: dict[tuple[bool, bool], str] = {}  # the first row's origin, by (answerless, scored)
         self._traces: list[Trace] = []
 
     def add(self, trace: Trace) -> None:
-        """Raises InputError with the cause alone, before anything of the trace is kept."""
+        """Add a trace. For a bad one, keep nothing and raise `InputError` with the cause; the caller names the row."""
         extra, length = trace.extra, len(trace.steps)
         scores = step_scores_of(extra, length, self._neutral)
-        ready = [finite_number(extra[name], name) if name in extra else math.nan for name in READY_SCORES]
-        ready.append(finite_number(extra.get("score"), "score") if scores is None else math.nan)
+        own_scores = [finite_number(extra[name], name) if name in extra else math.nan for name in READY_SCORES]
+        own_scores.append(finite_number(extra.get("score"), "score") if scores is None else math.nan)
         answer, correct = outcome_of(trace, self._grader, self._ledger)
-        blank = answer is None and extra.get("is_correct") is not None  # as in PRM800K's own script
-        self._first.setdefault((blank, scores is not None), trace.origin)
+        answerless = answer is None and extra.get("is_correct") is not None  # as in PRM800K's own script
+        self._first.setdefault((answerless, scores is not None), trace.origin)
         self._scores.fromlist(scores or [math.nan] * length)
         self._labels.extend(map(self._values.get, trace.labels, trace.labels))  # type: ignore[arg-type]
         voted = -1 if answer is None else self._answers[normal_form(answer)]
         groups = [numbers[field_text(trace, name)] for name, numbers in self._groups.items()]
-        self._rows.fromlist([self._problems[trace.problem], length, correct, voted, blank, *ready, *groups])
+        self._rows.fromlist([self._problems[trace.problem], length, correct, voted, answerless, *own_scores, *groups])
         if len(self._traces) < _KEPT_TRACES:
             self._traces.append(trace)
 
     def finish(self) -> Samples:
-        first = {scored: row for (blank, scored), row in self._first.items() if not (blank and self._answers)}
+        """Return the columns. Either all the traces have step scores or none has, apart from answerless samples."""
+        first = {scored: row for (lacks, scored), row in self._first.items() if not (lacks and self._answers)}
         if len(first) > 1:
             raise InputError(f"{first[False]}: the row has no step scores, but {first[True]} has.")
         names = (*READY_SCORES, "score")
-        problem, length, correct, answer, answerless, *rest = (
+        problem, length, correct, answer, no_answer, *rest = (
             np.frombuffer(self._rows).reshape(-1, 5 + len(names) + len(self._groups)).T
         )
-        ready, groups = zip(names, rest, strict=False), zip(self._groups.items(), rest[len(names) :], strict=True)
-        blank = (answerless > 0) & (answer >= 0).any()  # with no answers at all, none is missing
-        self._ledger.count("answerless_samples_not_chosen", int(blank.sum()))
+        groups = zip(self._groups.items(), rest[len(names) :], strict=True)
+        answerless = (no_answer > 0) & (answer >= 0).any()  # with no answers at all, none is missing
+        self._ledger.count("answerless_samples_not_chosen", int(answerless.sum()))
         return Samples(
             problem=problem.astype(np.int64),
             length=length.astype(np.int64),
@@ -130,15 +139,18 @@ class Collector:
             labels=np.frombuffer(self._labels),
             correct=correct,
             answer=answer.astype(np.int64),
-            blank=blank,
-            ready={name: values for name, values in ready if not np.isnan(values).all()},
+            answerless=answerless,
+            solution_scores={name: own for name, own in zip(names, rest, strict=False) if not np.isnan(own).all()},
             groups={name: ([*seen], ids.astype(np.int64)) for (name, seen), ids in groups if [*seen] != [MISSING]},
             traces=self._traces,
         )
 
 
 def outcome_of(trace: Trace, grader: Grader, ledger: Ledger) -> tuple[str | None, float]:
-    """The answer, and the outcome or NaN. A stated one stands; otherwise a solution with no answer is wrong."""
+    """Return a trace's final answer, if it has one, and its outcome: 1, 0, or NaN if that is unknown.
+
+    An outcome that the row states is used as it is. Otherwise the answer is graded, and having none is wrong.
+    """
     extra, answer = trace.extra, trace.answer
     if answer is None and extra.get("given_answer") is not None:
         answer = str(extra["given_answer"])
@@ -157,6 +169,7 @@ def outcome_of(trace: Trace, grader: Grader, ledger: Ledger) -> tuple[str | None
 
 
 def collect(traces: Iterable[Trace], collector: Collector, ledger: Ledger) -> Samples:
+    """Pass the traces through a collector, and reject the bad ones through the ledger."""
     kept = 0
     for trace in traces:
         try:
@@ -174,6 +187,7 @@ def _numbering() -> dict[str, int]:
 
 
 def step_scores_of(extra: Mapping[str, Any], steps: int, neutral: str) -> list[float] | None:
+    """Return a row's step scores, from `step_scores` or else PRM800K's `rating_probs`; None if it has neither."""
     name, scores = "step_scores", extra.get("step_scores")
     try:
         if scores is None and extra.get("rating_probs"):
@@ -187,18 +201,19 @@ def step_scores_of(extra: Mapping[str, Any], steps: int, neutral: str) -> list[f
             return list(scores)
     except (TypeError, KeyError, AttributeError):
         pass
-    raise InputError(
-        f"{name!r} must give each of the {steps} steps a probability from 0 to 1, not {brief(extra[name])}"
-    )
+    given = f"{brief(extra[name])} for {counted(steps, 'step')}"
+    raise InputError(f"{name!r} must give each step a probability from 0 to 1, but is {given}")
 
 
 def finite_number(value: Any, name: str) -> float:
+    """Return the number in the field `name`, or NaN for null. Anything else is an error."""
     if value is not None and (type(value) not in (int, float) or not abs(value) <= sys.float_info.max):
         raise InputError(f"{name!r} must be a finite number, not {brief(value)}")
     return math.nan if value is None else value
 
 
 def field_text(trace: Trace, name: str) -> str:
+    """Return a field of a trace as text, by which traces are grouped."""
     value = trace.extra.get(name)
     if value is None and name in ("correct", "answer", "gold_answer"):
         value = getattr(trace, name)

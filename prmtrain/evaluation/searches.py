@@ -1,14 +1,14 @@
-"""Choosing among a problem's samples, and what each search method gains for the tokens that it generates."""
+"""Comparing search methods by accuracy and generated tokens, and voting among a problem's samples."""
 
 from array import array
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import numpy as np
 
-from prmtrain.evaluation.figures import Bootstrap, Figure
+from prmtrain.evaluation.estimates import Bootstrap, Estimate
 from prmtrain.evaluation.samples import Floats
 
 Vote = Literal["best", "plain", "weighted"]
@@ -20,9 +20,10 @@ _EVERY_N_UP_TO = 32
 
 
 def elect(ballots: Sequence[str | None], scores: Sequence[float | None], vote: Vote) -> int:
-    """The place of the chosen sample. One with no answer is the last resort, and a tie goes to the earliest.
+    """Return the index of the sample that a vote chooses. `ballots` are the samples' answers.
 
-    A plain vote does not look at the scores. A weighted one returns the best sample with the winning answer.
+    A sample without an answer is chosen only if none has one, and a tie goes to the earliest. A plain vote ignores the
+    scores. A weighted one returns the best sample with the winning answer.
     """
     voters = [at for at, ballot in enumerate(ballots) if ballot is not None] or [*range(len(ballots))]
     weights = [1.0 if vote == "plain" else score or 0.0 for score in scores]
@@ -36,32 +37,33 @@ def elect(ballots: Sequence[str | None], scores: Sequence[float | None], vote: V
 
 
 @dataclass(frozen=True)
-class Point:
-    """A method at one size. The tokens are means over the problems, and `right` has each problem's outcome."""
+class CurvePoint:
+    """The accuracy and cost of one method at one size."""
 
     curve: str
     size: int  # the samples, or the bandwidth
-    right: Floats
-    generated: float
-    scored: float | None
-    flagged: int | None
+    right: Floats  # [problems] the outcomes
+    generated: float  # tokens, as a mean over the problems
+    scored: float | None  # the same; None if this point was not run, but derived from a larger run's samples
+    flagged: int | None  # how many results have a flag
 
     @property
-    def accuracy(self) -> Figure:
+    def accuracy(self) -> Estimate:
         return _mean(self.right)
 
-    def over(self, other: "Point") -> Figure:
-        """The gain in accuracy, paired by problem."""
+    def over(self, other: "CurvePoint") -> Estimate:
+        """Return the gain in accuracy over another point, paired by problem."""
         return _mean(self.right - other.right)
 
 
-@dataclass
 class Tally:
-    """Takes each graded problem's results, one for each run and always in the same order. It keeps no text."""
+    """Accumulates the outcomes and costs of graded problems. It keeps no text."""
 
-    _columns: dict[tuple[str, int], "array[float]"] = field(default_factory=lambda: defaultdict(lambda: array("d")))
+    def __init__(self) -> None:
+        self._columns: dict[tuple[str, int], array[float]] = defaultdict(lambda: array("d"))
 
     def add(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Add one problem's results: a row for each run, always in the same order."""
         records = [row[RECORD] for row in rows]
         # Runs of different sizes begin with the same samples, so the largest has them all.
         points = _votes(max(records, key=lambda record: len(record.get("samples", ()))))
@@ -73,25 +75,26 @@ class Tally:
         for key, values in points.items():
             self._columns[key].extend(values)
 
-    def points(self) -> list[Point]:
+    def points(self) -> list[CurvePoint]:
+        """Return a point for each method and size, in that order."""
         points = []
         for (curve, size), values in self._columns.items():
             right, generated, scored, flagged = np.array(values).reshape(-1, 4).T
-            was_run = not np.isnan(scored).any()  # the others are read off the first samples of a larger run
+            was_run = not np.isnan(scored).any()
             costs = (scored.mean(), int(flagged.sum())) if was_run else (None, None)
-            points.append(Point(curve, size, right, generated.mean(), *costs))
+            points.append(CurvePoint(curve, size, right, generated.mean(), *costs))
         return sorted(points, key=lambda point: (point.curve, point.size))
 
 
-def baselines(point: Point, points: Sequence[Point]) -> tuple[Point | None, Point | None]:
-    """One sample, and the smallest majority vote that generates at least as many tokens as `point`."""
+def baselines(point: CurvePoint, points: Sequence[CurvePoint]) -> tuple[CurvePoint | None, CurvePoint | None]:
+    """Return two baselines: one sample, and the smallest majority vote that generates as many tokens as `point`."""
     votes = [other for other in points if other.curve == MAJORITY]
     matched = (other for other in votes if other.generated >= point.generated > 0)
     return next(iter(votes), None), next(matched, None)
 
 
 def _votes(record: Mapping[str, Any]) -> dict[tuple[str, int], Sequence[float]]:
-    """What each vote makes of the first N samples."""
+    """Return the outcome and cost of each vote over the first N samples, by curve and N, as `Tally` stores them."""
     samples = record.get("samples", ())
     ballots, scores = [sample["ballot"] for sample in samples], [sample["score"] for sample in samples]
     sizes = [n for n in range(1, len(samples) + 1) if n <= _EVERY_N_UP_TO or n.bit_count() == 1 or n == len(samples)]
@@ -108,5 +111,5 @@ def _votes(record: Mapping[str, Any]) -> dict[tuple[str, int], Sequence[float]]:
     }
 
 
-def _mean(values: Floats) -> Figure:
+def _mean(values: Floats) -> Estimate:
     return Bootstrap(len(values), RESAMPLES, 0).measure(lambda weights: weights @ values / len(values))[0]

@@ -1,1 +1,1 @@
-"""`prmtrain inspect`: a dry run of the data path, and checks of the data."""
+"""`prmtrain inspect`: what training would make of some data. `measure.py` finds that out, and `text.py` shows it."""

@@ -1,4 +1,8 @@
-"""A dry run of the data path: everything that training does before it loads the weights."""
+"""Measuring data for `inspect`, by doing everything that training does before it loads the weights.
+
+The traces are also checked for repeats, for conflicting labels, and for problems that an evaluation set has too. They
+are compared by 64-bit hashes, so their text need not fit in memory.
+"""
 
 from array import array
 from collections import Counter, defaultdict
@@ -11,11 +15,11 @@ from transformers import PreTrainedTokenizerBase
 from prmtrain.config.recipe import Recipe, Source
 from prmtrain.config.spec import PRMSpec
 from prmtrain.data import pipeline
+from prmtrain.data.holdout import text_key
 from prmtrain.data.ledger import Ledger
 from prmtrain.data.problems import problem_texts
 from prmtrain.data.sources import TEST_SPLITS, list_source
 from prmtrain.encoding.encoder import Encoder
-from prmtrain.inspection import checks
 from prmtrain.model.architecture import choose_layout
 from prmtrain.packing.sizes import PackSettings
 from prmtrain.training.advice import chosen_settings
@@ -25,10 +29,11 @@ from prmtrain.training.resolve import model_source, resolve
 from prmtrain.types import CLASSES, EncodedTrace, Trace, class_of
 
 _SINGLE_STEPS = 8  # later positions are counted in ranges that double
+_EXAMPLES = 3  # shown of each finding
 
 
 class _MeasuringEncoder(Encoder):
-    """Notes each trace's length, which the limit hides afterwards."""
+    """An encoder that records each trace's length before `data.max_length` cuts it."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, spec: PRMSpec) -> None:
         super().__init__(tokenizer, spec)
@@ -42,7 +47,7 @@ class _MeasuringEncoder(Encoder):
 
 
 def inspect_data(recipe: Recipe, held: Sequence[Source], ledger: Ledger) -> dict[str, Any]:
-    """`held` are evaluation sets, of which only the problems are read."""
+    """Return the report that `inspect --json` prints. `held` are evaluation sets, of which only problems are read."""
     source = model_source(recipe.model)
     recipe, head = resolve(recipe, source)
     layout = choose_layout(source.config, recipe.packing.layout, recipe.model.attn_implementation)
@@ -50,9 +55,8 @@ def inspect_data(recipe: Recipe, held: Sequence[Source], ledger: Ledger) -> dict
     sources, _ = pipeline.choose([*map(list_source, recipe.data.train)], recipe.data, ledger)
     encoder = _MeasuringEncoder(source.tokenizer, head.spec)
     data = pipeline.encode(sources, encoder, recipe.data, recipe.prm.class_weights, ledger)
-    packing = PackSettings.of(recipe.packing, recipe.train, layout).fitted(
-        data.rows, data.problems, data.labels.total()
-    )
+    packing = PackSettings.of(recipe.packing, recipe.train, layout)
+    packing = packing.fitted(data.rows, data.problems, data.labels.total())
     packed = pipeline.pack(data, packing, recipe.data.seed, ledger)
     sizing = source, head, recipe.model.dtype, recipe.lora, recipe.train
     shown = next((row for row in data.rows if len(row.steps) > 1), data.rows[0] if data.rows else None)
@@ -64,16 +68,16 @@ def inspect_data(recipe: Recipe, held: Sequence[Source], ledger: Ledger) -> dict
         **_balance(data.rows, data.traces),
         "lengths": _lengths(encoder.lengths) if encoder.lengths else None,
         "labels_lost_to_length": {name: data.lost_labels[name] for name in CLASSES},
-        "duplicates": checks.duplicates(data.traces),
-        "conflicts": checks.conflicts(data.traces),
-        "overlap": {name: checks.overlap(data.problem_keys, own) for name, own in held_problems.items()},
+        "duplicates": _duplicates(data.traces),
+        "conflicts": _conflicts(data.traces),
+        "overlap": {name: _overlap(data.problem_keys, own) for name, own in held_problems.items()},
         "memory": estimate_memory(*sizing, packed.packs, layout) if packed.packs else None,
         "example": shown and _example(data.traces[shown.trace], shown, source.tokenizer),
     }
 
 
 def _balance(rows: Iterable[EncodedTrace], traces: Sequence[Trace]) -> dict[str, Any]:
-    """The labels that are trained on, by class."""
+    """Count the labels that are trained on, by class: at each position in a trace, and on last steps."""
     by_range: dict[tuple[int, int], Counter[int]] = defaultdict(Counter)
     last = Counter[int]()
     for row in rows:
@@ -91,6 +95,7 @@ def _balance(rows: Iterable[EncodedTrace], traces: Sequence[Trace]) -> dict[str,
 
 
 def _lengths(lengths: Sequence[int]) -> dict[str, Any]:
+    """Return quantiles and a histogram of the traces' lengths in tokens."""
     median, p99, longest = np.quantile(lengths, [0.5, 0.99, 1], method="inverted_cdf").tolist()
     bins = Counter(map(int.bit_length, lengths))
     ranges = {bits: _octave(2 ** (bits - 1)) for bits in range(min(bins), max(bins) + 1)}
@@ -99,6 +104,7 @@ def _lengths(lengths: Sequence[int]) -> dict[str, Any]:
 
 
 def _octave(number: int) -> tuple[int, int]:
+    """Return the range from a power of two to just before the next that holds a number, such as (8, 15) for 11."""
     return 1 << number.bit_length() - 1, (1 << number.bit_length()) - 1
 
 
@@ -107,6 +113,7 @@ def _by_name(kinds: Counter[int]) -> dict[str, int]:
 
 
 def _example(trace: Trace, row: EncodedTrace, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+    """Return one trace as the model reads it, with the tokens that carry its labels."""
     ids = row.input_ids.tolist()
     text = str(tokenizer.decode(ids))
     supervised = [
@@ -117,7 +124,51 @@ def _example(trace: Trace, row: EncodedTrace, tokenizer: PreTrainedTokenizerBase
     for mark in reversed(supervised):
         offset = len(tokenizer.decode(ids[: mark["position"] + 1]))
         label = {True: "correct", False: "wrong"}.get(mark["label"], mark["label"])
-        annotated = (
-            f"{annotated[:offset]}<<step {mark['step']}, token {mark['position']}: {label}>>{annotated[offset:]}"
-        )
+        note = f"<<step {mark['step']}, token {mark['position']}: {label}>>"
+        annotated = annotated[:offset] + note + annotated[offset:]
     return {"id": trace.id, "text": text, "annotated": annotated, "input_ids": ids, "supervised": supervised}
+
+
+def _duplicates(traces: Sequence[Trace]) -> dict[str, Any]:
+    """Count the traces that have the problem, steps and labels of an earlier one, and give some examples."""
+    keys = np.fromiter((hash((text_key(t.problem), t.steps, t.labels)) for t in traces), np.int64, len(traces))
+    _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
+    originals = firsts[kinds]
+    repeats = np.flatnonzero(originals != np.arange(len(keys))).tolist()
+    examples = [{"row": traces[at].origin, "first": traces[int(originals[at])].origin} for at in repeats[:_EXAMPLES]]
+    return {"traces": len(repeats), "examples": examples}
+
+
+def _conflicts(traces: Sequence[Trace]) -> dict[str, Any]:
+    """Count the steps that get different labels after the same problem and earlier steps, and give some examples."""
+    table = array("q")
+    for index, trace in enumerate(traces):
+        path = hash(trace.problem)
+        for step, (text, label) in enumerate(zip(trace.steps, trace.labels, strict=True)):
+            path = hash((path, text))
+            if label is not None:
+                table.extend((path, class_of(label), index, step))
+    paths, classes, owners, steps = np.frombuffer(table, np.int64).reshape(-1, 4).T
+    _, firsts, kinds = np.unique(paths, return_index=True, return_inverse=True)
+    dissent = np.flatnonzero(classes != classes[firsts[kinds]])
+    found = np.sort(dissent[np.unique(kinds[dissent], return_index=True)[1]])  # the first disagreement at each step
+    examples = [
+        {
+            "step": int(steps[at]),
+            "text": traces[int(owners[at])].steps[steps[at]],
+            "rows": {CLASSES[classes[each]]: traces[int(owners[each])].origin for each in (firsts[kinds[at]], at)},
+        }
+        for at in found[:_EXAMPLES]
+    ]
+    return {"steps": len(found), "examples": examples}
+
+
+def _overlap(trained: Iterable[str], held: Iterable[str]) -> dict[str, Any]:
+    """Count the problems of `held` that are also in `trained`, ignoring spacing, letter case and dollar signs."""
+    known, problems = set(map(_loose_key, trained)), {_loose_key(problem): problem for problem in held}
+    shared = [problem for key, problem in problems.items() if key in known]
+    return {"problems": len(problems), "shared": len(shared), "examples": shared[:_EXAMPLES]}
+
+
+def _loose_key(problem: str) -> str:
+    return "".join(problem.casefold().replace("$", "").split())

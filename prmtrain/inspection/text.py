@@ -1,21 +1,22 @@
-"""What `inspect` found, for the terminal."""
+"""The report of `inspect` as text for the terminal. Each section is a function that yields its lines."""
 
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from prmtrain.data.ledger import describe_counts
-from prmtrain.errors import brief
+from prmtrain.errors import brief, counted
 from prmtrain.training.advice import describe_chosen
 from prmtrain.training.summaries import describe_data
 from prmtrain.types import CLASSES
 
-_BAR = 40
+_BAR = 40  # the length of the histogram's longest bar
 Report = Mapping[str, Any]
 
 
 def describe_inspection(report: Report) -> str:
-    limits = f"packs of {report['max_tokens']:,} tokens, paths of at most {report['max_length']:,}"
+    """Return the report of `inspect_data` as text."""
+    limits = f"packs of {counted(report['max_tokens'], 'token')}, paths of at most {report['max_length']:,}"
     sections = (_chosen, _balance, _lengths, _repeats, _overlap, _memory, _example)
     parts = [f"With {limits}:\n{describe_data(report)}", *("\n".join(section(report)) for section in sections)]
     return "\n\n".join(filter(None, parts))
@@ -50,10 +51,8 @@ def _lengths(report: Report) -> Iterator[str]:
     for row in lengths["histogram"]:
         yield f"  {_range(row):>11}{row['traces']:>10,}  {'#' * math.ceil(_BAR * row['traces'] / most)}".rstrip()
     lost = report["labels_lost_to_length"]
-    detail = (
-        f" ({describe_counts(lost)}); data.max_length={lengths['max']} would keep all" if any(lost.values()) else ""
-    )
-    yield f"Labels lost to the length limit: {sum(lost.values()):,}{detail}"
+    detail = f" ({describe_counts(lost)}); data.max_length={lengths['max']} would keep all"
+    yield f"Labels lost to the length limit: {sum(lost.values()):,}{detail if any(lost.values()) else ''}"
 
 
 def _repeats(report: Report) -> Iterator[str]:
@@ -68,7 +67,7 @@ def _repeats(report: Report) -> Iterator[str]:
 
 def _overlap(report: Report) -> Iterator[str]:
     for name, found in report["overlap"].items():
-        yield f"Overlap with {name}: {found['shared']:,} of its {found['problems']:,} problems are in this data"
+        yield f"Overlap with {name}: {found['shared']:,} of its {counted(found['problems'], 'problem')}"
         yield from (f"  {' '.join(problem.split())[:100]}" for problem in found["examples"])
 
 
@@ -79,7 +78,7 @@ def _memory(report: Report) -> Iterator[str]:
     yield "  " + ", ".join(f"{name.replace('_', ' ')} {_size(size)}" for name, size in memory["bytes"].items() if size)
     yield (
         f"  for {memory['trained_weights']:,} trained weights of {memory['weights']:,}, and a pack of "
-        f"{memory['pack_tokens']:,} tokens in {memory['bits']} bits, "
+        f"{counted(memory['pack_tokens'], 'token')} in {memory['bits']} bits, "
         f"{'with' if memory['activation_checkpointing'] else 'without'} activation checkpointing"
     )
 

@@ -10,7 +10,7 @@ from statistics import fmean
 import pytest
 
 from prmtrain import read_traces
-from prmtrain.evaluation import votes
+from prmtrain.evaluation import best_of_n
 from prmtrain.verify.answers import Grader, boxed, normal_form, unboxed
 from tests.support.sampled_rows import generated, shuffled
 
@@ -66,7 +66,7 @@ def test_every_method_at_every_n(evaluate, seed):
 def test_estimated_votes_are_close_to_the_exact_ones(evaluate, monkeypatch):
     rows = shuffled(generated([12] * 19 + [7]))
     exact = evaluate(rows)
-    monkeypatch.setattr(votes, "EXACT_UP_TO", 4)
+    monkeypatch.setattr(best_of_n, "EXACT_UP_TO", 4)
     estimated = evaluate(rows)
     assert "random orders for votes: 2,000" in estimated.err
     for path in ("best_of_n.majority", "best_of_n.weighted"):

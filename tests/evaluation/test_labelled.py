@@ -214,7 +214,7 @@ def test_length_bias(evaluate):
 
 def test_robustness_measures_each_change_against_its_own_original(rows_file):
     from prmtrain import ScoredTrace
-    from prmtrain.evaluation.robustness import perturbation_figures
+    from prmtrain.evaluation.robustness import perturbation_estimates
 
     traces = [trace for trace in read_traces(rows_file) if False not in trace.labels]
     known = {(trace.problem, step) for trace in traces for step in trace.steps}
@@ -225,7 +225,7 @@ def test_robustness_measures_each_change_against_its_own_original(rows_file):
             for t in batch
         ]
 
-    got = {path: figure.value for path, figure in perturbation_figures(traces, score, 50, 10, 0).items()}
+    got = {key: each.value for key, each in perturbation_estimates(traces, score, 50, 10, 0).items()}
     for kind, lowest in {
         "filler_steps": -0.8,
         "repeated_step": 0,
@@ -246,7 +246,10 @@ ROW = {"problem": "P", "steps": ["a", "b"], "labels": [True, False], "step_score
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([[ROW, ROW | {"step_scores": [0.5]}]], "rows0.jsonl, line 2: 'step_scores' must give each of the 2 steps"),
+        (
+            [[ROW, ROW | {"step_scores": [0.5]}]],
+            "rows0.jsonl, line 2: 'step_scores' must give each step a probability from 0 to 1, but is [0.5] for 2",
+        ),
         ([[ROW | {"step_scores": [3, 0]}]], "a probability from 0 to 1"),
         ([[ROW | {"step_scores": [math.nan, 0]}]], "a probability from 0 to 1"),
         ([[ROW | {"step_scores": "ab"}]], "a probability from 0 to 1"),

@@ -2,12 +2,16 @@ import json
 
 import pytest
 import torch
-from prmtrain.training.dataset import prepare_data
 
 from prmtrain.config.load import load_recipe
+from prmtrain.data import pipeline
+from prmtrain.data.ledger import Ledger
+from prmtrain.data.sources import list_source
+from prmtrain.encoding.encoder import Encoder
 from prmtrain.model import lora
 from prmtrain.model.batch import make_batch
 from prmtrain.model.forward import MarkerForward
+from prmtrain.packing.sizes import PackSettings
 from prmtrain.training.resolve import model_source, resolve
 from tests.support import tiny
 
@@ -118,11 +122,16 @@ def test_the_memory_estimate_matches_the_tensors_of_a_real_step(cli, base_model,
     settings = (f"model.name_or_path={base_model('llama')}", "train.packs_per_step=1", *settings)
     memory = json.loads(cli("inspect", rows_file, *settings, "train.bf16=false", "--json").out)["memory"]
     recipe = load_recipe(None, [*settings, f"data.train={rows_file}"])
-    recipe, spec = resolve(recipe, source := model_source(recipe.model))
-    model, layout = source.model(spec, dtype=torch.float32), recipe.packing.layout or "tree"
+    recipe, head = resolve(recipe, source := model_source(recipe.model))
+    model, layout = source.model(head, dtype=torch.float32), recipe.packing.layout or "tree"
     if recipe.lora.r:
-        model = lora.add_adapter(model, spec, recipe.lora, base="", revision=None, seed=0)
-    (pack,), saved = prepare_data(recipe, spec, source.tokenizer, layout).train.packs, []
+        model = lora.add_adapter(model, head, recipe.lora, base="", revision=None, seed=0)
+    listings, encoder = [*map(list_source, recipe.data.train)], Encoder(source.tokenizer, head.spec)
+    packing = PackSettings.of(recipe.packing, recipe.train, layout)
+    (pack,) = pipeline.prepare(
+        listings, [], recipe.data, encoder, recipe.prm.class_weights, packing, Ledger()
+    ).train.packs
+    saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         logits = MarkerForward(model, layout, "tiles" if layout == "tree" else "dense")(model, make_batch(pack, layout))
     logits.sum().backward()

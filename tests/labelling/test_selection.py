@@ -98,7 +98,7 @@ def test_uncertainty_needs_no_outcome_and_ends_at_the_first_error(select):
         ({"score": None, "step_scores": None}, (), "line 2: the sample has no score"),
         ({"score": None, "prm_score": 0.5}, (), "line 2: the samples before this one are ranked by the field 'score'"),
         ({"score": "high"}, (), "line 2: 'score' must be a finite number"),
-        ({"step_scores": [0.5, 0.5]}, (), "line 2: 'step_scores' must give each of the 1 steps"),
+        ({"step_scores": [0.5, 0.5]}, (), "line 2: 'step_scores' must give each step a probability"),
         ({"step_scores": None}, ("--strategy", "uncertain"), "line 2: the sample has no step scores"),
     ],
 )

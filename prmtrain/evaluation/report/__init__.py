@@ -1,1 +1,1 @@
-"""Results for people: the table in the terminal, and one HTML file that needs no network and runs no script."""
+"""Results for people to read: tables for the terminal, and HTML pages that need no network and run no script."""

@@ -1,4 +1,4 @@
-"""A user's text as HTML: escaped throughout, with its LaTeX as MathML, which browsers draw by themselves."""
+"""Showing the text of problems and steps in HTML, with LaTeX as MathML, which browsers draw without a script."""
 
 import html
 import re
@@ -21,6 +21,7 @@ _ENTITY = re.compile(r"&#x[0-9A-Fa-f]+;")
 
 
 def rich_text(text: str) -> Markup:
+    """Return text as HTML in which formulas are MathML and everything else is escaped."""
     parts, at = [], 0
     for match in _FORMULA.finditer(text):
         parts += [escape(text[at : match.start()]), _formula(match)]
@@ -39,7 +40,7 @@ def _formula(match: re.Match[str]) -> Markup:
 
 
 def _markup(element: Element) -> Markup:
-    """The converter passes text and attributes through unescaped, so its tree is written out here."""
+    """Return a MathML tree as HTML, with only harmless tags and attributes. The converter itself escapes nothing."""
     text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), element.text or "")
     inner = escape(text) + Markup().join(map(_markup, element))
     if not _TAG.fullmatch(element.tag):

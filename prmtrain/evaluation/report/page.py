@@ -1,64 +1,50 @@
-"""`report.html`."""
+"""Building `report.html` from the template `page.html`: tables, charts, and solutions coloured by their scores."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from prmtrain.evaluation import labelled
-from prmtrain.evaluation.figures import Figures
+from prmtrain.evaluation import steps
+from prmtrain.evaluation.estimates import Estimates
 from prmtrain.evaluation.report import charts
 from prmtrain.evaluation.report.formulas import rich_text
-from prmtrain.evaluation.report.table import Row, Table, curves, headline_tables, notes
-from prmtrain.evaluation.results import Result
+from prmtrain.evaluation.report.table import EstimateTable, TableRow, curves, headline_tables, notes
+from prmtrain.evaluation.results import ModelResult
 from prmtrain.evaluation.samples import Samples
-from prmtrain.types import AGGREGATES, THRESHOLD, Trace
+from prmtrain.types import AGGREGATES, THRESHOLD
 
 _SOLUTIONS = 200  # shown for each model and input
 
 
-@dataclass(frozen=True)
-class _Step:
-    text: str
-    score: float
-    label: str
-    missed: bool
-
-
-@dataclass(frozen=True)
-class _Solution:
-    trace: Trace
-    steps: list[_Step]
-    outcome: str
-    missed: bool
-
-
 def render(template: str, **values: Any) -> str:
+    """Fill in a template of this folder. Values are escaped, and the filter `rich` shows their formulas."""
     options: dict[str, Any] = {"undefined": StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
     environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, **options)
     environment.filters["rich"] = rich_text
     return environment.get_template(template).render(values)
 
 
-def as_html(results: Mapping[str, Result]) -> str:
+def as_html(results: Mapping[str, ModelResult]) -> str:
+    """Return the report on these models, by name."""
     sections = [_section(model, name, result) for model, result in results.items() for name in result.inputs]
     tables, several = headline_tables(results), len(results) > 1
     return render("page.html", tables=tables, notes=notes(results), sections=sections, several=several)
 
 
-def _section(model: str, name: str, result: Result) -> dict[str, Any]:
-    figures, robustness, samples = result.performance[name], result.robustness[name], result.inputs[name].samples
+def _section(model: str, name: str, result: ModelResult) -> dict[str, Any]:
+    """Return what the template shows of one model on one input."""
+    estimates, robustness, samples = result.performance[name], result.robustness[name], result.inputs[name].samples
     drawn = {}
-    if by_method := curves(figures):
+    if by_method := curves(estimates):
         drawn["Best-of-N"] = charts.best_of_n_chart(by_method)
-    if bins := labelled.reliability(samples):
+    if bins := steps.reliability(samples):
         drawn["Reliability"] = charts.reliability_chart(bins)
-    lengths = {path[1:]: figure for path, figure in robustness.items() if path[0] == "length_bias"}
-    moves = {path: figure for path, figure in robustness.items() if path[0] != "length_bias" and path[1] != "solutions"}
-    classes: Figures = {
-        (path[1], "PRMScore"): figure for path, figure in figures.items() if path[0] == "prmscore_by_class"
+    lengths = {key[1:]: estimate for key, estimate in robustness.items() if key[0] == "length_bias"}
+    moves = {key: each for key, each in robustness.items() if key[0] != "length_bias" and key[1] != "solutions"}
+    classes: Estimates = {
+        (key[1], "PRMScore"): each for key, each in estimates.items() if key[0] == "prmscore_by_class"
     }
     tables = [
         _pivot("By class", classes),
@@ -75,33 +61,42 @@ def _section(model: str, name: str, result: Result) -> dict[str, Any]:
     }
 
 
-def _pivot(title: str, figures: Figures) -> Table:
-    rows: dict[str, Row] = {}
-    for (row, column), figure in figures.items():
-        rows.setdefault(row, Row("", row.replace("_", " "), {})).cells[column.replace("_", " ")] = figure
-    return Table(title, list(rows.values()))
+def _pivot(title: str, estimates: Estimates) -> EstimateTable:
+    """Return a table of estimates whose keys are (row, column)."""
+    rows: dict[str, TableRow] = {}
+    for (row, column), estimate in estimates.items():
+        rows.setdefault(row, TableRow("", row.replace("_", " "), {})).cells[column.replace("_", " ")] = estimate
+    return EstimateTable(title, list(rows.values()))
 
 
-def _solutions(samples: Samples, result: Result) -> list[_Solution]:
-    """In their order; where there are too many, half of the places go to misses."""
-    threshold, aggregate, solutions = result.settings.threshold, AGGREGATES[result.settings.weighted_vote], []
+def _solutions(samples: Samples, result: ModelResult) -> list[dict[str, Any]]:
+    """Return the solutions to show, in input order. If there are too many, those that the model missed get half.
+
+    A step is missed if its score contradicts its label. A solution is missed if a step is or, without step labels, if
+    its score contradicts its outcome.
+    """
+    threshold, aggregate = result.settings.threshold, AGGREGATES[result.settings.weighted_vote]
+    solutions = []
     for trace, start, correct in zip(samples.traces, samples.starts.tolist(), samples.correct.tolist(), strict=False):
-        scores, labels = (
-            column[start : start + len(trace.steps)].tolist() for column in (samples.scores, samples.labels)
-        )
+        own = slice(start, start + len(trace.steps))
+        scores, labels = samples.scores[own].tolist(), samples.labels[own].tolist()
         if math.isnan(scores[0]):
             continue
-        steps = [
-            _Step(text, score, _word(label), not math.isnan(label) and (score > threshold) != (label >= THRESHOLD))
+        shown = [
+            {"text": text, "score": score, "label": _word(label), "missed": _missed(score, label, threshold)}
             for text, score, label in zip(trace.steps, scores, labels, strict=True)
         ]
-        missed = any(step.missed for step in steps)
-        if not any(step.label for step in steps) and not math.isnan(correct):
-            missed = (aggregate(scores) > threshold) != bool(correct)
-        solutions.append(_Solution(trace, steps, _word(correct), missed))
-    misses, others = ([at for at, each in enumerate(solutions) if each.missed == kind] for kind in (True, False))
+        missed = any(step["missed"] for step in shown)
+        if all(map(math.isnan, labels)):
+            missed = _missed(aggregate(scores), correct, threshold)
+        solutions.append({"trace": trace, "steps": shown, "outcome": _word(correct), "missed": missed})
+    misses, others = ([at for at, each in enumerate(solutions) if each["missed"] == kind] for kind in (True, False))
     misses = misses[: max(_SOLUTIONS // 2, _SOLUTIONS - len(others))]
     return [solutions[at] for at in sorted([*misses, *others[: _SOLUTIONS - len(misses)]])]
+
+
+def _missed(score: float, label: float, threshold: float) -> bool:
+    return not math.isnan(label) and (score > threshold) != (label >= THRESHOLD)
 
 
 def _word(label: float) -> str:

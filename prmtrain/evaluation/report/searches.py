@@ -1,11 +1,12 @@
-"""What a search command found: a table, and a page with a chart and some of the trees."""
+"""The report of `prmtrain search`: a table that compares the methods, and a page with a chart and some trees."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from prmtrain.evaluation.figures import Figure
-from prmtrain.evaluation.searches import MAJORITY, RECORD, Point, Tally, baselines
+from prmtrain.evaluation.estimates import Estimate
+from prmtrain.evaluation.report.table import aligned
+from prmtrain.evaluation.searches import MAJORITY, RECORD, CurvePoint, Tally, baselines
 
 _TREES = 8  # shown for each method
 _NODES = 500  # shown of a tree, besides its solution
@@ -16,7 +17,7 @@ _HEADER = (
 
 
 class SearchReport:
-    """Is given each problem's results in turn, and keeps only what it will show."""
+    """Collects a search's results, problem by problem. It keeps only what it will show."""
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
@@ -24,6 +25,7 @@ class SearchReport:
         self._shown: dict[str, list[Mapping[str, Any]]] = defaultdict(list)
 
     def add(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Add one problem's results, a row for each run."""
         if "correct" in rows[0]:
             self._tally.add(rows)
         else:
@@ -34,13 +36,12 @@ class SearchReport:
             self.counts[f"results_{flag}"] += flag is not None
 
     def as_text(self) -> str:
-        """Empty if no problem could be graded."""
-        if not (lines := _lines(self._tally.points())):
-            return ""
-        widths = [max(map(len, column)) for column in zip(_HEADER, *lines, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in [_HEADER, *lines])
+        """Return the table, or "" if no problem could be graded."""
+        lines = _lines(self._tally.points())
+        return aligned([_HEADER, *lines]) if lines else ""
 
     def as_html(self, counts: Mapping[str, int]) -> str:
+        """Return the page. Its libraries are imported only now, since they are slow to load."""
         from prmtrain.evaluation.report import charts
         from prmtrain.evaluation.report.page import render
 
@@ -50,8 +51,8 @@ class SearchReport:
         return render("searches.html", header=_HEADER, lines=_lines(points), chart=chart, trees=trees, counts=counts)
 
 
-def _lines(points: list[Point]) -> list[tuple[str, ...]]:
-    """A line for each method that was run, and for one sample."""
+def _lines(points: list[CurvePoint]) -> list[tuple[str, ...]]:
+    """Return the table's lines: first for one sample, and then for each method that was run."""
     lines = []
     for point in points:
         single, vote = baselines(point, points)
@@ -60,25 +61,24 @@ def _lines(points: list[Point]) -> list[tuple[str, ...]]:
         name = f"{point.curve}, {'B' if point.curve in ('greedy', 'beam') else 'N'} = {point.size}"
         costs = ["" if cost is None else f"{cost:,.0f}" for cost in (point.generated, point.scored, point.flagged)]
         over_one = "" if single is None or point is single else _percent(point.over(single), "+")
-        over_vote = (
-            "" if vote is None or point.curve == MAJORITY else f"{_percent(point.over(vote), '+')}, N = {vote.size}"
-        )
+        over_vote = f"{_percent(point.over(vote), '+')}, N = {vote.size}" if vote and point.curve != MAJORITY else ""
         lines.append(("one sample" if point is single else name, _percent(point.accuracy), *costs, over_one, over_vote))
     return sorted(lines, key=lambda line: line[0] != "one sample")
 
 
-def _percent(figure: Figure, sign: str = "") -> str:
-    value, *ends = (f"{100 * each:{sign}.1f}" for each in (figure.value or 0, *(figure.interval or ())))
+def _percent(estimate: Estimate, sign: str = "") -> str:
+    value, *ends = (f"{100 * each:{sign}.1f}" for each in (estimate.value or 0, *(estimate.interval or ())))
     return f"{value} ({' to '.join(ends)})" if ends else value
 
 
 def _interest(row: Mapping[str, Any]) -> tuple[bool, ...]:
+    """Return a key by which the trees most worth showing sort highest."""
     states = {node["state"] for node in row[RECORD]["tree"]}
     return "backtracked" in states, "rejected" in states, row[RECORD]["flag"] is None
 
 
 def _outline(tree: Sequence[Mapping[str, Any]]) -> list[tuple[int, Mapping[str, Any]]]:
-    """Depth first, each node with its depth. Among siblings, the solution's own step comes last."""
+    """Return the nodes in depth-first order, with their depths. Among siblings, the solution's own step is last."""
     own = [node["state"] in ("accepted", "unguided") for node in tree]
     children: dict[int | None, list[int]] = defaultdict(list)
     for at in sorted((at for at in range(len(tree)) if at < _NODES or own[at]), key=own.__getitem__):
