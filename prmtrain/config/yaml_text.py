@@ -23,6 +23,7 @@ MOST_VALUES = 100_000
 MOST_LEVELS = 50
 _TOO_LONG = f"it is longer than {MOST_BYTES:,} bytes, the limit for YAML"
 _TOO_DEEP = f"it is nested more than {MOST_LEVELS} deep"
+_TOO_MANY = f"it holds more than {MOST_VALUES:,} values or {MOST_BYTES:,} characters, with any aliases expanded"
 
 _TAG = "tag:yaml.org,2002:"
 # Unlike in YAML 1.1, `1e-5` is a number, while `no` and `007` are text.
@@ -97,6 +98,8 @@ def _error(problem: str, mark: Any = None) -> yaml.MarkedYAMLError:
 
 
 class _Loader(yaml.SafeLoader):
+    _composed = 0
+
     def scan_to_next_token(self) -> None:
         """Skip tabs as well as spaces. YAML forbids tabs only as indentation, but PyYAML forbids them everywhere."""
         super().scan_to_next_token()
@@ -123,6 +126,13 @@ class _Loader(yaml.SafeLoader):
         """Return whether only indentation comes before the scanner's place on its line."""
         return not self.flow_level and not self.buffer[self.pointer - self.column : self.pointer].strip()
 
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Stop at the limit on values, so that a file far over it is not parsed to its end."""
+        self._composed += 1
+        if self._composed > MOST_VALUES:
+            raise _error(_TOO_MANY, self.get_mark())
+        return super().compose_node(parent, index)
+
     def compose_document(self) -> Any:
         """Return the document's nodes, checked before any value is built. An alias is still a mere reference here."""
         try:
@@ -133,8 +143,7 @@ class _Loader(yaml.SafeLoader):
         for values, node in enumerate(_expanded(root, ()), 1):
             characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
             if values > MOST_VALUES or characters > MOST_BYTES:
-                limits = f"{MOST_VALUES:,} values or {MOST_BYTES:,} characters"
-                raise _error(f"it holds more than {limits}, counting what its aliases stand for", node.start_mark)
+                raise _error(_TOO_MANY, node.start_mark)
             _check_tag_and_keys(node)
         return root
 

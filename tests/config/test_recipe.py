@@ -4,7 +4,7 @@ import pytest
 from transformers import TrainingArguments
 
 from prmtrain import InputError
-from prmtrain.config import other_tools
+from prmtrain.config import other_tools, yaml_text
 from prmtrain.config.load import load_recipe, load_sft_recipe
 from prmtrain.config.recipe import Recipe
 from prmtrain.config.section import dotted_keys
@@ -139,6 +139,12 @@ def test_bad_values(tmp_path, override, message):
 def test_bad_yaml(load, text, message):
     with pytest.raises(InputError, match=message):
         load(text)
+
+
+def test_yaml_with_too_many_values_is_not_parsed_to_its_end(load, monkeypatch):
+    monkeypatch.setattr(yaml_text, "MOST_VALUES", 10)
+    with pytest.raises(InputError, match=r"line 2: it holds more than .* values"):
+        load("train:\n  a: [" + "b, " * 20 + "\n\n  never closed")
 
 
 def test_an_override_does_not_discard_a_named_template(load):
