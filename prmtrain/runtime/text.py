@@ -18,7 +18,7 @@ def read_text(path: Path, errors: str = "strict") -> str:
     """Return all the text of a small file. An error calls the file "it", since the caller names it."""
     try:
         with path.open("rb") as stream:
-            data = stream.read(MOST_TEXT_BYTES + 1)
+            data = b"".join(stream.read(2**20) for _ in range(MOST_TEXT_BYTES // 2**20 + 1))  # read(n) allocates n
         if len(data) > MOST_TEXT_BYTES:
             raise InputError(f"it is larger than {MOST_TEXT_BYTES >> 20} MiB")
         return as_text(io.BufferedReader(io.BytesIO(data)), errors).read()
