@@ -28,7 +28,7 @@ from prmtrain.model import cpu_linear
 from prmtrain.model.source import ModelSource
 from prmtrain.packing.forest import build_pack
 from prmtrain.runtime.hardware import reuse_freed_memory
-from prmtrain.training.resolve import model_source, resolve
+from prmtrain.training.defaults import model_source, resolve
 from prmtrain.training.train import train
 from prmtrain.types import EncodedTrace
 

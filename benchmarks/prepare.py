@@ -17,7 +17,7 @@ from benchmarks.workloads import PHASE_1
 from prmtrain import read_traces
 from prmtrain.config.load import load_recipe
 from prmtrain.config.recipe import DEFAULT_MAX_TOKENS
-from prmtrain.training.resolve import model_source, resolve
+from prmtrain.training.defaults import model_source, resolve
 
 _HEADER = (
     "Rows",

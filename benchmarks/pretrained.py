@@ -44,7 +44,7 @@ from prmtrain.config.load import load_recipe
 from prmtrain.model import cpu_linear
 from prmtrain.model.batch import make_batch
 from prmtrain.model.check import checked_forward
-from prmtrain.training.resolve import model_source, resolve
+from prmtrain.training.defaults import model_source, resolve
 from prmtrain.training.train import train
 
 TESTED = 200  # problems

@@ -16,7 +16,7 @@ from prmtrain.encoding.encoder import Encoder
 from prmtrain.model.source import ModelSource
 from prmtrain.packing.sizes import PackSettings
 from prmtrain.training import cache
-from prmtrain.training.resolve import resolve
+from prmtrain.training.defaults import resolve
 
 SHAPE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PHASE_1 = "prm800k/phase1_test.stepwise-critic.parquet"

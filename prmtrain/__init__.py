@@ -4,31 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from prmtrain.data.formats.base import Format
-    from prmtrain.data.read import read_traces
-    from prmtrain.errors import InputError
-    from prmtrain.evaluation.run import evaluate
-    from prmtrain.labelling.base import Labeller
-    from prmtrain.model.heads.base import Head
-    from prmtrain.objectives.base import Objective
-    from prmtrain.scoring.prm import PRM
-    from prmtrain.training.train import train
-    from prmtrain.types import ScoredTrace, Trace
+    from prmtrain.data.formats.base import Format as Format
+    from prmtrain.data.read import read_traces as read_traces
+    from prmtrain.errors import InputError as InputError
+    from prmtrain.evaluation.run import evaluate as evaluate
+    from prmtrain.labelling.base import Labeller as Labeller
+    from prmtrain.model.heads.base import Head as Head
+    from prmtrain.objectives.base import Objective as Objective
+    from prmtrain.scoring.prm import PRM as PRM
+    from prmtrain.training.train import train as train
+    from prmtrain.types import ScoredTrace as ScoredTrace
+    from prmtrain.types import Trace as Trace
 
 __version__ = "0.1.0"
-__all__ = [
-    "PRM",
-    "Format",
-    "Head",
-    "InputError",
-    "Labeller",
-    "Objective",
-    "ScoredTrace",
-    "Trace",
-    "evaluate",
-    "read_traces",
-    "train",
-]
 
 # Imported on first use, so that `prmtrain --help` does not wait for torch.
 _MODULES = {
@@ -44,6 +32,7 @@ _MODULES = {
     "read_traces": "data.read",
     "train": "training.train",
 }
+__all__ = [*_MODULES]
 
 
 def __getattr__(name: str) -> Any:

@@ -66,7 +66,7 @@ class PRMConfig(TrainingArguments):
 
     def __post_init__(self) -> None:
         self.bf16 = not self.fp16 if self.bf16 is None else self.bf16
-        super().__post_init__()
+        TrainingArguments.__post_init__(self)
 
 
 class PRMTrainer(PackTrainer):
@@ -170,9 +170,9 @@ class PRMTrainer(PackTrainer):
             self.head.spec.save(Path(str(output_dir or self.args.output_dir)))
         super().save_model(output_dir, *given, **named)
 
-    def create_model_card(
+    def create_model_card(  # type: ignore[override]
         self, model_name: str | None = None, dataset_name: str | None = None, tags: Any = None
-    ) -> None:  # type: ignore[override]
+    ) -> None:
         super().create_model_card(model_name=model_name, dataset_tags=dataset_name, dataset=dataset_name, tags=tags)
 
     def _check_options(self, args: PRMConfig, data_collator: Any, model_init: Any) -> None:

@@ -18,7 +18,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     recipe = load_recipe(None) if arguments.recipe is None else given_recipe(arguments, load_recipe)
 
-    from prmtrain.doctor.report import describe, examine
+    from prmtrain.doctor import describe, examine
 
     report = examine(recipe)
     if launch.is_first() or "device" in report["faults"]:  # then the first is still waiting for this process

@@ -87,9 +87,8 @@ def run(arguments: Namespace) -> None:
 
 def _search(arguments: Namespace, settings: Recipe, ledger: Ledger) -> None:
     from prmtrain.evaluation.report.searches import SearchReport
-    from prmtrain.search.read import read_problems
-    from prmtrain.search.results import sample_rows
-    from prmtrain.search.run import SearchSettings, searching
+    from prmtrain.search.problems import read_problems
+    from prmtrain.search.run import SearchSettings, sample_rows, searching
 
     methods, counts = _given_methods(arguments), ledger.counts
     _check(arguments, methods)

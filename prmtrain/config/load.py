@@ -1,4 +1,7 @@
-"""Reading a recipe: from a YAML file, a shipped name or a Python mapping, with `section.key=value` overrides."""
+"""Reading a recipe: from a YAML file, a shipped name or a Python mapping, with `section.key=value` overrides.
+
+A recipe that holds a secret is refused, since recipes are saved, sent to trackers and uploaded with the model.
+"""
 
 import json
 import os
@@ -11,7 +14,6 @@ from typing import Any
 
 from prmtrain.config import yaml_text
 from prmtrain.config.recipe import Recipe, SFTRecipe
-from prmtrain.config.secrets import refuse_secrets
 from prmtrain.config.section import flatten, validate
 from prmtrain.errors import InputError, brief, suggest
 from prmtrain.runtime.files import open_output, user_path
@@ -26,6 +28,18 @@ SWEEP_FILE = "sweep.yaml"
 
 GivenRecipe = Mapping[str, Any] | str | os.PathLike[str] | Recipe | None
 _OVERRIDE = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
+_VARIABLES = ("HF_TOKEN", "WANDB_API_KEY", "OPENAI_API_KEY", "VLLM_API_KEY")
+_SHORTEST = 16  # a shorter key is a placeholder, such as "EMPTY"
+_SECRET_KEY = re.compile(r"(^|[._])((hub|hf|auth|access)_token|api_key|password)$|(^|\.)token$")
+_SECRET_TEXT = {
+    "a Hub token": re.compile(r"\bhf_[A-Za-z]{34}\b"),
+    "an address with a password": re.compile(r"://[^/\s@:]*:[^/\s@]+@"),
+    "an address with a token": re.compile(r"[?&][\w-]{0,20}(token|api_?key|signature|sig)=", re.IGNORECASE),
+}
+_ADVICE = (
+    "Recipes are saved and sent to trackers, so they take no secret. "
+    "Set HF_TOKEN or WANDB_API_KEY in the environment, and download any other private file first."
+)
 
 
 def load_recipe(recipe: str | None, overrides: Sequence[str] = ()) -> Recipe:
@@ -165,3 +179,31 @@ def _override_value(text: str, key: str) -> Any:
     """Parse a number, a boolean, null, a list, a mapping or a quoted string as YAML. Other text stays as typed."""
     is_yaml = text.startswith(("[", "{", '"', "'")) or yaml_text.is_scalar(text)
     return yaml_text.parse(text, f"the value of {key}") if is_yaml else text
+
+
+def refuse_secrets(values: Any, origin: str) -> None:
+    """Raise `InputError` if any value looks like a token or a password. The message names the key, never the value."""
+    for key, value in _entries(values, ""):
+        if found := "a secret" if value and _SECRET_KEY.search(key) else _secret_in(value):
+            raise InputError(f"{origin}: {key} holds {found}. {_ADVICE}")
+
+
+def _secret_in(value: Any) -> str | None:
+    """Return the kind of secret that a value holds, or None."""
+    if not isinstance(value, str):
+        return None
+    for name in _VARIABLES:
+        if len(secret := os.environ.get(name, "").strip()) >= _SHORTEST and secret in value:
+            return f"the value of {name}"
+    return next((what for what, form in _SECRET_TEXT.items() if form.search(value)), None)
+
+
+def _entries(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    """Yield a value and everything nested in it, each with its dotted key."""
+    yield key, value
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _entries(item, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _entries(item, key)

@@ -36,7 +36,9 @@ class Registry:
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._classes and name in self.names() and self._by_file:
-            import_module(f"{self._package}.{name}")
+            module = import_module(f"{self._package}.{name}")
+            if name not in self._classes:
+                raise TypeError(f'{module.__file__} must define a class with `name = "{name}"`.')
         return self._classes[name]
 
     def checked(self, name: str) -> str:

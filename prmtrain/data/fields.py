@@ -1,7 +1,10 @@
-"""Field names as people write them: in any letter case, under a synonym, or as a source's `columns` state them.
+"""A row's fields as people write them: their names, text that comes as chat messages, and steps in one string.
 
-A key that is spelt our way beats one in another case, which beats a synonym. If two keys fit equally well, that is an
-error and never a guess.
+A name may be in any letter case, a synonym, or stated in a source's `columns`. A key that is spelt our way beats one in
+another case, which beats a synonym. If two keys fit equally well, that is an error and never a guess.
+
+Chat messages may have OpenAI's shape (`role`, `content`) or ShareGPT's (`from`, `value`); only their text is read. A
+solution in one string is split only at a separator that the user states.
 """
 
 import re
@@ -12,7 +15,6 @@ from typing import Any
 
 from prmtrain.config.recipe import Source
 from prmtrain.data.ledger import Ledger
-from prmtrain.data.messages import text_of
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief, suggest
 
@@ -27,6 +29,12 @@ SOLUTIONS = ("solution", "response", "completion", "output")  # as one string
 LABELS = ("labels", "label", "step_labels", "process_labels", "ratings", "step_ratings")
 
 _WORD_BREAK = re.compile(r"[\s-]+|(?<=[a-z])(?=[A-Z][a-z])")
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
+}
+_LIST_AS_TEXT = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*""", re.DOTALL)
 
 
 @lru_cache(maxsize=1024)
@@ -133,3 +141,58 @@ def with_problem(row: Row, ledger: Ledger) -> Row:
     row = renamed(row, {key: "problem"})
     row.fields["problem"] = text
     return row
+
+
+def turns(messages: list[Any], name: str, ledger: Ledger) -> list[tuple[str, str]]:
+    """Return the role and text of each message. A leading system message is dropped, since a template has its own."""
+    found = [_turn(message, f"{name}[{place}]") for place, message in enumerate(messages)]
+    if found and found[0][0] == "system":
+        ledger.drop("system_messages_dropped")
+        return found[1:]
+    return found
+
+
+def text_of(value: Any, name: str, role: str, ledger: Ledger) -> str:
+    """Return the text of a field, which is a string or a chat of one message from `role`. Errors call it `name`."""
+    if isinstance(value, str):
+        return value
+    messages = [value] if isinstance(value, dict) else value
+    if not (isinstance(messages, list) and messages and isinstance(messages[0], dict)):
+        raise InputError(f"{name!r} must be a string, not {'null' if value is None else brief(value)}")
+    found = turns(messages, name, ledger)
+    if (roles := [each for each, _ in found]) != [role]:
+        raise InputError(f"as chat messages, {name!r} must be one {role} message, but its roles are {brief(roles)}")
+    return found[0][1]
+
+
+def _turn(message: Any, name: str) -> tuple[str, str]:
+    fields = {str(key).lower(): value for key, value in message.items()} if isinstance(message, dict) else {}
+    role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
+    if not isinstance(role, str) or role.lower() not in _ROLES:
+        raise InputError(f"{name} must be a message of the system, the user or the assistant, not {brief(message)}")
+    parts: list[Any] = content if isinstance(content, list) else [{"text": content}]
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+        raise InputError(f"the content of {name} must be text, not {brief(content)}")
+    return _ROLES[role.lower()], "".join(part["text"] for part in parts)
+
+
+def split_solution(text: str, separator: str | None, ledger: Ledger) -> list[str]:
+    """Return the steps between the separators, without blank ones. Lines keep their indentation, which code needs."""
+    if _LIST_AS_TEXT.fullmatch(text):
+        raise InputError(
+            f"'steps' must be a list, but it is a list written as one string, {brief(text)}, as when a CSV file is "
+            "saved again as JSON or Parquet. Give the CSV file itself, or save the column as lists"
+        )
+    if separator is None:
+        raise InputError(
+            f"'steps' must be a list, but the solution is one string, {brief(text)}. State what separates its steps "
+            r"with --step-separator, or a source's `step_separator`, such as '\n\n'"
+        )
+    if "\r" not in separator:
+        text = text.replace("\r\n", "\n")
+    pieces = text.split(separator)
+    ledger.count("solutions_without_the_separator", len(pieces) == 1)
+    ledger.drop("blank_steps_dropped", sum(not piece.strip() for piece in pieces[1:-1]))
+    if separator.isspace():
+        return [piece.strip("\n") for piece in pieces if piece.strip()]
+    return [piece.strip() for piece in pieces if piece.strip()]

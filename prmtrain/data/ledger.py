@@ -1,17 +1,32 @@
-"""The ledger: what happened to the data on its way in. No row, step or label is left out without an entry here."""
+"""The ledger: what happened to the data on its way in. No row, step or label is left out without an entry here.
 
+The rows that were skipped go to a rejects file, one JSON line each, with the reason.
+"""
+
+import hashlib
+import json
 import logging
+import re
+import shutil
+import tempfile
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from pathlib import Path
+from typing import IO
 
 from prmtrain.config.recipe import OnInvalid, ZeroMeans
-from prmtrain.data.rejects import Rejects
 from prmtrain.errors import InputError
+from prmtrain.runtime import launch
+from prmtrain.runtime.files import json_line, open_output, same_path, user_path
 
 logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+IN_FOLDER = "rejects.jsonl"
+_BEGINNING = re.compile(rb'\{"format_version": \d+, "reason": |\Z')
 
 
 class Ledger:
@@ -72,3 +87,65 @@ def keeping_rejects(on_invalid: OnInvalid, path: Path | None, *, clears: bool = 
 def describe_counts(counts: Mapping[str, int]) -> str:
     """Return the counts above zero as text, such as "rows read: 12, invalid rows skipped: 1"."""
     return ", ".join(f"{name.replace('_', ' ')}: {count:,}" for name, count in counts.items() if count)
+
+
+class Rejects:
+    """Skipped rows. They wait in a temporary file, since there may be more than memory holds."""
+
+    def __init__(self, file: IO[bytes] | None = None) -> None:
+        self._seen: set[bytes] = set()  # a command may read its data twice
+        self.file = file or tempfile.SpooledTemporaryFile(2**20)  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    def add(self, reason: str, row: object) -> None:
+        line = json_line({"format_version": FORMAT_VERSION, "reason": reason, "row": row}).encode()
+        if (key := hashlib.blake2b(line, digest_size=16).digest()) not in self._seen:
+            self._seen.add(key)
+            self.file.write(line)
+
+    def save(self, path: Path | None, *, clears: bool = True) -> None:
+        """Write the rows to `path`, or to a temporary file if it is None or holds something else.
+
+        If there are no rows and `clears` is set, an earlier rejects file at `path` is removed, since it describes an
+        output that has been replaced. In a launch, only the first process writes.
+        """
+        if not launch.is_first():
+            return
+        if not (total := sum(1 for _ in reasons_in(self.file))):
+            if clears and path is not None and path.is_file() and _may_replace(path):
+                path.unlink()
+            return
+        if path is None or not _may_replace(path):
+            with tempfile.NamedTemporaryFile(prefix="prmtrain-rejects-", suffix=".jsonl", delete=False) as file:
+                path = Path(file.name)
+        with open_output(path) as stream:
+            self.file.seek(0)
+            shutil.copyfileobj(self.file, stream.buffer)
+        logger.warning("What was skipped (%s in all) is in %s, with the reasons.", f"{total:,}", path)
+
+
+def reasons_in(file: IO[bytes]) -> Iterator[str]:
+    file.seek(0)
+    return (json.loads(line)["reason"] for line in file)
+
+
+def rejects_path(stated: str | Path | None, output: str | None = None, folder: str | Path | None = None) -> Path | None:
+    """Return where a job's rejects go: the `stated` path, else beside its `output` file, else in its `folder`."""
+    if stated is not None:
+        if stated == "-" or (output is not None and same_path(stated, output)):
+            raise InputError("--rejects needs a file of its own.")
+        if not _may_replace(path := user_path(stated)):
+            raise InputError(f"--rejects {stated} exists and is not a rejects file. Choose another name.")
+        return path
+    if output not in (None, "-"):
+        path = user_path(str(output))
+        is_stream = str(path).startswith(("/dev/std", "/dev/fd/", "/proc/")) or (path.exists() and not path.is_file())
+        return None if is_stream else Path(f"{path}.rejects")  # not `.jsonl`, which a glob would match
+    return None if folder is None else user_path(folder) / IN_FOLDER
+
+
+def _may_replace(path: Path) -> bool:
+    if not path.is_file():
+        return not path.is_dir()
+    with path.open("rb") as stream:
+        return _BEGINNING.match(stream.read(64)) is not None

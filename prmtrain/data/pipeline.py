@@ -3,6 +3,9 @@
 `prepare` names the stages: choose the labels, encode (`encoding/encoder.py`), and pack (`packing/forest.py`, with
 `packing/plan.py` deciding which rows share a pack). Traces stream through, and what a later stage must read again waits
 on disk in a `Store`. Whatever a stage changes or leaves out, it enters in the ledger.
+
+From here on, a row is one trace's token ids, as an ordinary trainer would batch them. A label's target mass is its
+distribution over the classes, times its weight.
 """
 
 import hashlib
@@ -103,7 +106,9 @@ def choose(listings: Sequence[Listing], data: DataSection, ledger: Ledger) -> tu
     if data.outcome_only and data.neutral == "class":
         raise InputError("an outcome is never neutral, so data.outcome_only needs another data.neutral than `class`.")
     if data.balance_last_step and not data.last_step_only:
-        ledger.warn("data.balance_last_step balances last steps only; FoVer also sets data.last_step_only.")
+        ledger.warn(
+            "data.balance_last_step balances last steps only; to train on those alone, set data.last_step_only."
+        )
 
     sources = [_read(listing, data, ledger) for listing in listings]
     held: list[Weighted] = []
@@ -152,7 +157,7 @@ def pack(encoded: Encoded, settings: PackSettings, seed: int, ledger: Ledger) ->
     packs, digest = Store(PACKS), hashlib.sha256()
     sizes: list[int] = []
     mass = np.zeros(1)
-    layout, fill = settings.layout, settings.fill
+    layout, fill = settings.layout, settings.fill  # `fill` evens the packs out, so that no rank waits for another
     for each in make_packs(encoded.rows, encoded.problems, layout=layout, seed=seed, fill=fill, **limits):
         packs.append(each)
         sizes.append(len(each.input_ids))

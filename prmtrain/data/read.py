@@ -1,5 +1,8 @@
 """Rows to traces: the first of the five files that take a row to the loss. The next is `data/pipeline.py`.
 
+A row is one record of the user's data. A trace is a problem, its steps and their labels (`types.py`). The ledger
+(`ledger.py`) records whatever is counted or left out. `docs/architecture.md` follows two rows all the way.
+
 A source is listed as tables (`sources.py`), and a table yields rows (`rows.py`). Here each row is matched to a format
 (`detect.py`), which turns it into traces (`formats/`). Every row ends as traces, as an error or as a ledger entry.
 """

@@ -15,9 +15,8 @@ from prmtrain.config.recipe import DataSection, InMemory, Recipe
 from prmtrain.config.section import validate
 from prmtrain.data.formats.samples import require_steps
 from prmtrain.data.in_memory import Data, as_sources, is_named_data
-from prmtrain.data.ledger import Ledger, describe_counts, keeping_rejects
+from prmtrain.data.ledger import Ledger, describe_counts, keeping_rejects, rejects_path
 from prmtrain.data.read import read_source
-from prmtrain.data.rejects import rejects_path
 from prmtrain.data.sources import TEST_SPLITS, Listing, list_source
 from prmtrain.errors import InputError
 from prmtrain.evaluation.report.page import as_html

@@ -23,9 +23,8 @@ from prmtrain.encoding.encoder import Encoder
 from prmtrain.model.architecture import choose_layout
 from prmtrain.packing.sizes import PackSettings
 from prmtrain.training.advice import chosen_settings
-from prmtrain.training.defaults import complete
+from prmtrain.training.defaults import complete, model_source, resolve
 from prmtrain.training.memory import estimate_memory
-from prmtrain.training.resolve import model_source, resolve
 from prmtrain.types import CLASSES, EncodedTrace, Trace, class_of
 
 _SINGLE_STEPS = 8  # later positions are counted in ranges that double

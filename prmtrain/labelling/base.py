@@ -104,8 +104,7 @@ class Labeller(ABC):
             rejects: Where the skipped rows go; by default beside `output`, or in a temporary file.
         """
         from prmtrain.config.section import validate
-        from prmtrain.data.ledger import keeping_rejects
-        from prmtrain.data.rejects import rejects_path
+        from prmtrain.data.ledger import keeping_rejects, rejects_path
         from prmtrain.labelling import rows, runner
 
         if not is_dataclass(type(self)) or not hasattr(self, "name"):

@@ -18,11 +18,10 @@ from functools import partial
 from itertools import islice, zip_longest
 from typing import Any
 
-from prmtrain.data.fields import with_problem
+from prmtrain.data.fields import split_solution, with_problem
 from prmtrain.data.ledger import Ledger
 from prmtrain.data.problems import row_id
 from prmtrain.data.rows import Row
-from prmtrain.data.steps import split_solution
 from prmtrain.errors import InputError, brief
 from prmtrain.labelling.base import RECORD, Item, Labeller, setting
 from prmtrain.labelling.rows import Inputs

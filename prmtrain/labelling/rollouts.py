@@ -26,8 +26,7 @@ from prmtrain.labelling.runner import RunOptions
 from prmtrain.policy import Completion, PolicySettings, Prompt
 from prmtrain.runtime.digests import digest
 from prmtrain.types import Label, Trace
-from prmtrain.verify.answers import Grader
-from prmtrain.verify.outcomes import final_answer, is_right, stated_answer
+from prmtrain.verify.answers import Grader, final_answer, is_right, stated_answer
 
 logger = logging.getLogger(__name__)
 

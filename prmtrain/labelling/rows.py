@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from prmtrain.config.recipe import Source
-from prmtrain.data.fields import PROBLEMS, Names, fold, with_problem
+from prmtrain.data.fields import PROBLEMS, Names, fold, split_solution, with_problem
 from prmtrain.data.formats.base import answer_text, get, get_integer, outcome
 from prmtrain.data.in_memory import Data, as_sources
 from prmtrain.data.labels import Scale
@@ -16,7 +16,6 @@ from prmtrain.data.problems import row_id
 from prmtrain.data.read import each_row, read_source
 from prmtrain.data.rows import Row
 from prmtrain.data.sources import Listing, list_source
-from prmtrain.data.steps import split_solution
 from prmtrain.errors import InputError
 from prmtrain.labelling.base import RECORD, Item
 from prmtrain.labelling.runner import RunOptions

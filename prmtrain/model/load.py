@@ -1,4 +1,7 @@
-"""Loading a model or an adapter from a folder or the Hub."""
+"""Loading a model or an adapter from a folder or the Hub, and explaining why one cannot be loaded.
+
+transformers wraps most causes in one kind of error, so they are found in the chain of exceptions and in the files.
+"""
 
 import copy
 import re
@@ -6,12 +9,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from transformers import (
     AddedToken,
     AutoConfig,
@@ -22,15 +33,18 @@ from transformers import (
 )
 
 from prmtrain.config.spec import SPEC_FILE, PRMSpec
-from prmtrain.errors import InputError
-from prmtrain.model import demo, load_errors, lora
+from prmtrain.errors import InputError, first_line
+from prmtrain.model import demo, lora
 from prmtrain.model.heads.base import Head, head_modules
 from prmtrain.model.source import ModelSource, auto_class, configured
 from prmtrain.model.tensors import StoredTensors
 from prmtrain.runtime.digests import weights_digest
-from prmtrain.runtime.files import user_path
+from prmtrain.runtime.files import LFS_POINTER, user_path
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+_WEIGHTS = ("*.safetensors*", "pytorch_model*.bin*")
+_FILES = {"model": ("*config.json",), "tokenizer": ("tokenizer*", "vocab*", "merges*", "*.model", "*.tiktoken")}
 
 
 def open_model(
@@ -166,9 +180,7 @@ class StoredModel(ModelSource):
         except (InputError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # a damaged file raises anything, in tokenizers even a bare Exception
-            raise InputError(
-                load_errors.explain(error, part, self.name, user_path(self.name), self._revision)
-            ) from error
+            raise InputError(explain(error, part, self.name, user_path(self.name), self._revision)) from error
 
     def _file(self, name: str) -> Path | None:
         """Return one of the model's files, downloaded if need be, or None if there is no such file."""
@@ -211,3 +223,75 @@ def _without_load_report() -> Iterator[None]:
         yield
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+def explain(error: Exception, part: str, name: str, folder: Path, revision: str | None) -> str:
+    """Return the message for an error in loading one `part` of a model, such as its tokenizer.
+
+    `name` is what the user gave, and `folder` is that name as a path, which does not exist for a model on the Hub.
+    """
+    start, local = f"cannot load the {part} of {name}", folder.is_dir()
+    if not local and (cause := next(filter(None, (_hub_fault(each, revision) for each in _chain(error))), None)):
+        return f"{start}: {cause}"
+    if pointer := _lfs_pointer(folder if local else _snapshot(name, revision), part):
+        if local:
+            return f"{pointer} is a Git LFS pointer. Fetch the model with `git lfs pull`."
+        return f"{start}: its {pointer.name} on the Hub is a Git LFS pointer. Ask its owner to upload the file itself."
+    if any(isinstance(each, UnpicklingError) for each in _chain(error)):
+        return f"{start}: its pickle is damaged, or holds more than tensors and could run code. Use safetensors."
+    if "trust_remote_code=True" in str(error):
+        return (
+            f"{start}: it needs code of its own. Read that code, and if you trust it set model.trust_remote_code=true. "
+            "To use such a model as a policy, serve it."
+        )
+    if local:
+        return f"{start}: {first_line(error)}"
+    offline = " HF_HUB_OFFLINE is set, so the cache may lack a file." if constants.is_offline_mode() else ""
+    return f"{start} from the Hub (no local folder has that name): {first_line(error)}{offline}"
+
+
+def _hub_fault(error: BaseException, revision: str | None) -> str | None:
+    """Return the cause and the remedy if this is one of the Hub's errors, and otherwise None."""
+    if isinstance(error, GatedRepoError):
+        return f"it is gated. Ask for access on its page on the Hub, then {_LOG_IN}."
+    if isinstance(error, RepositoryNotFoundError):
+        return f"no folder and no model on the Hub has that name. Check it; for a private model, {_LOG_IN}."
+    if isinstance(error, RevisionNotFoundError):
+        return f"it has no branch, tag or commit {revision!r}. Correct model.revision."
+    if _is_refusal(error):
+        return f"the Hub refuses your token. With one that may read this model, {_LOG_IN}."
+    if isinstance(error, LocalEntryNotFoundError) and not _is_refusal(error.__cause__):
+        offline = constants.is_offline_mode()
+        why = "HF_HUB_OFFLINE is set. Unset it" if offline else "the Hub cannot be reached. Check the network"
+        return (
+            f"no folder has that name, it is not all in the cache, and {why}, "
+            "or fetch the model elsewhere with `hf download --local-dir` and give that folder."
+        )
+    return None
+
+
+def _is_refusal(error: BaseException | None) -> bool:
+    return isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error and then its causes."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _snapshot(name: str, revision: str | None) -> Path | None:
+    """Return the folder in which a Hub model is cached, or None."""
+    try:
+        found = [try_to_load_from_cache(name, f"{kind}config.json", revision=revision) for kind in ("", "adapter_")]
+    except ValueError:  # it is no Hub id
+        return None
+    return next((Path(path).parent for path in found if isinstance(path, str)), None)
+
+
+def _lfs_pointer(folder: Path | None, part: str) -> Path | None:
+    """Return a file of this part that is only a Git LFS pointer, or None. A clone may lack other parts."""
+    files = [file for pattern in _FILES.get(part, _WEIGHTS) for file in sorted(folder.glob(pattern))] if folder else []
+    small = (file for file in files if file.is_file() and file.stat().st_size < 1024)
+    return next((file for file in small if file.read_bytes().startswith(LFS_POINTER)), None)

@@ -1,23 +1,24 @@
 """`Objective`: what training minimises, and `Markers`, the predictions and labels that it is computed from.
 
-There are two ways to write a loss.
+There are two kinds of loss.
 
-A loss on one step at a time is a function from [M, C] class logits to [M, C] losses, where column c is the loss if the
-label were class c. Pass it as `train(objective=...)`. `StepLoss` weights it by the labels.
+One that looks at a step at a time is a function from [M, C] class logits to [M, C] losses, where column c is the loss if
+the label were class c. Pass the function as `train(objective=...)`, or make it the `by_class` of a `StepLoss`.
 
-A loss that couples the steps of a trace subclasses `Objective`.
+One that couples the steps of a trace subclasses `Objective`.
 
-In a file of this folder, either kind is chosen by `prm.loss`, and its `name` is the file's. `cross_entropy.py` is the
-shortest example.
+To add a loss to prmtrain, put its class in a file of this folder, with the file's name as its `name`, as
+`cross_entropy.py` does. `prm.loss` then chooses it, and `prm.loss_options` has the arguments of its constructor.
 
 Shapes: M markers in a forward pass, S labelled steps of one trace, C classes (wrong, correct, and perhaps neutral).
 """
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -49,7 +50,11 @@ class Markers:
         return self.to_class_logits(self.outputs)
 
     def traces(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield each trace's own [S, C] logits and [S, C] targets, in step order, as if it had been run alone."""
+        """Yield each trace's own [S, C] logits and [S, C] targets, in step order, as if it had been run alone.
+
+        Only labelled steps within the length limit are here. A trace that branches off another, as PRM800K's
+        alternatives do, may have just one. The targets include the class and source weights.
+        """
         trace, step, marker = self.pack.owners.T
         order, sizes = np.lexsort((step, trace)), np.unique(trace, return_counts=True)[1].tolist()
         logits = self.logits[send(marker[order].astype(np.int64), self.logits.device)]
@@ -67,7 +72,8 @@ class Objective(ABC):
     """A loss, and its share of the denominator.
 
     An optimiser step's loss is `sum(loss) / sum(weight)` over all its packs, on all ranks. Both must be sums over
-    markers or over traces, never means. Then the gradient is that of row-by-row training, however the rows are packed.
+    markers or over traces, never means. Then the gradient is that of row-by-row training on the step's rows, however
+    they are packed. The layout and the pack size do change which rows make up a step.
     """
 
     name: ClassVar[str]
@@ -88,7 +94,8 @@ class Objective(ABC):
     def weight(self, markers: Markers) -> float:
         """Return how much those terms count for in the mean: by default, the weighted number of labels.
 
-        It is called before the forward pass, so it may read the targets but not the logits.
+        Override it if the terms are not labels: for one term a trace, return the number of traces. It is
+        called before the forward pass, so it may read the targets but not the logits.
         """
         return float(markers.pack.target_mass.sum(dtype=np.float64))
 
@@ -130,7 +137,7 @@ def name_of(given: GivenObjective) -> str:
     return FROM_PYTHON + str(getattr(given, "__name__", type(given).__name__))
 
 
-def as_objective(given: GivenObjective, head: str) -> Objective:
+def as_objective(given: GivenObjective, head: str, options: Mapping[str, Any] | None = None) -> Objective:
     """Return the objective for a name, a function, a subclass or an instance, and check that it suits the head."""
     if isinstance(given, str) and given not in OBJECTIVES.names():
         raise InputError(
@@ -138,7 +145,14 @@ def as_objective(given: GivenObjective, head: str) -> Objective:
             f"or set prm.loss to one of {', '.join(OBJECTIVES.names())}."
         )
     made = OBJECTIVES[given] if isinstance(given, str) else given
-    made = made() if isinstance(made, type) else made
+    if isinstance(made, type):
+        try:
+            inspect.signature(made).bind(**options or {})
+        except TypeError as error:
+            raise InputError(f"prm.loss_options does not suit {name_of(given)}: {error}.") from None
+        made = made(**options or {})
+    elif options:
+        raise InputError(f"prm.loss_options is for a class's constructor, but {name_of(given)} is not a class.")
     if not isinstance(made, Objective) and not callable(made):
         raise InputError(f"the objective is {brief(given)}. Give a function of the logits, or a prmtrain.Objective.")
     objective = made if isinstance(made, Objective) else _Function(made)

@@ -67,6 +67,7 @@ def build_pack(traces: Sequence[EncodedTrace], *, merge: bool = True) -> Pack:
         marker_index=marker_index,
         target_mass=np.stack([np.bincount(marker_of, column) for column in mass.T], axis=1).astype(np.float32),
         owner_mass=mass,
+        # One line for each step of each trace: the trace's index, the step's index, and the marker that scores it.
         owners=np.stack([owner, np.concatenate([trace.steps for trace in traces]), marker_of], axis=1).astype(np.int32),
     )
 

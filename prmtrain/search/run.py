@@ -1,10 +1,14 @@
-"""Running a search over many problems. Results are kept as they finish, so that a killed run continues."""
+"""Running a search over many problems. Results are kept as they finish, so that a killed run continues.
+
+Each result is a scored trace with a record of how it was found. That record is a stored format.
+"""
 
 import json
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
@@ -12,21 +16,23 @@ from tqdm.auto import tqdm
 
 from prmtrain.data.ledger import Ledger
 from prmtrain.errors import InputError
+from prmtrain.evaluation.searches import RECORD
 from prmtrain.policy import PolicySettings
 from prmtrain.runtime.digests import as_json, digest, item_seeds
 from prmtrain.runtime.jobs import Outcome, Progress, progress_beside
 from prmtrain.search.batch import Search, advance
-from prmtrain.search.methods import Method
+from prmtrain.search.methods import BestOfN, Method, Node
 from prmtrain.search.problems import AnswerChecker, SearchProblem
-from prmtrain.search.results import result_row
-from prmtrain.types import Aggregate
+from prmtrain.types import Aggregate, ScoredTrace, Trace
+
+logger = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
     from prmtrain.scoring.cached import CachedScorer
 
-logger = logging.getLogger(__name__)
 
 LoadScorer = Callable[[], "CachedScorer | None"]
+RECORD_FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -127,3 +133,72 @@ def _in_order(
 
 def _refusal(problem: SearchProblem, reason: str) -> str:
     return f"{problem.origin}: {reason.removesuffix('.')}."
+
+
+def result_row(search: Search, checker: AnswerChecker, shared: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the row of a finished search. `shared` holds the settings that all rows of a run record."""
+    assert search.found is not None
+    problem, chosen = search.problem, search.found.node
+    is_right = cache(partial(checker.is_right, problem))
+
+    def outcome(node: Node) -> dict[str, Any]:
+        answer = problem.answer(search.text(node)) if node.can_answer else None
+        return {"answer": answer, "correct": is_right(answer)}
+
+    record = {
+        "format_version": RECORD_FORMAT_VERSION,
+        "method": search.method.name,
+        "settings": asdict(search.method),
+        **shared,
+        "flag": search.found.flag or chosen.flag,
+        "tokens_generated": sum(node.tokens for node in search.nodes),
+        "tokens_scored": search.tokens_scored,
+        "tree": _tree(search.nodes, chosen),
+    }
+    if isinstance(search.method, BestOfN):
+        record["samples"] = [
+            {"node": at, **outcome(node), "ballot": search.ballot(node), "tokens": node.tokens}
+            | {"score": None if node.scored is None else node.scored.score, "flag": node.flag}
+            for at, node in enumerate(search.nodes[1:])
+            if node.ends
+        ]
+    known = {"id": problem.id, "gold_answer": problem.gold_answer, "extra": problem.extra, **outcome(chosen)}
+    trace = Trace(problem.text, chosen.steps() or [""], **known)
+    return (trace if chosen.scored is None else replace(chosen.scored, trace=trace)).to_dict() | {RECORD: record}
+
+
+def sample_rows(row: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield each sample of a result row as a trace of its own, with its scores and its flag if it has them."""
+    record = row[RECORD]
+    for place, sample in enumerate(record["samples"]):
+        path, at = [], sample["node"]
+        while at is not None:
+            path.append(node := record["tree"][at])
+            at = node["parent"]
+        path.reverse()
+        known = {"answer": sample["answer"], "gold_answer": row.get("gold_answer"), "correct": sample["correct"]}
+        known["extra"] = {RECORD: {"flag": sample["flag"]}} if sample["flag"] else {}
+        if sample["answer"] is None and sample["correct"] is not None:
+            known["extra"]["is_correct"] = False  # as PRM800K marks an answerless sample, which `eval` passes over
+        trace = Trace(row["problem"], [node["step"] for node in path], id=f"{row['id']}/{place}", **known)
+        scores = [node["score"] for node in path]
+        yield (trace if sample["score"] is None else ScoredTrace(trace, scores, sample["score"])).to_dict()
+
+
+def _tree(nodes: list[Node], chosen: Node) -> list[dict[str, Any]]:
+    """Describe the nodes in the order of sampling. A parent is an index in this list, or None for the problem."""
+    places, solution = {node: at for at, node in enumerate(nodes[1:])}, set(chosen.path())
+    scores: dict[Node, float] = {}
+    for node in nodes:
+        if node.scored is not None and node not in scores:
+            scores |= zip([each for each in node.path() if each.step] or [node], node.scored.step_scores, strict=True)
+
+    def describe(node: Node) -> dict[str, Any]:
+        if node in solution:
+            state = "unguided" if node.unguided else "accepted"
+        else:
+            state = "backtracked" if node.taken else "rejected"
+        parent = node.parent and places.get(node.parent)
+        return {"parent": parent, "step": node.step, "score": scores.get(node), "state": state}
+
+    return [describe(node) for node in nodes[1:]]

@@ -8,9 +8,16 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from prmtrain.config.load import SWEEP_FILE, find_recipe, is_override, read_yaml, recipe_values, without_dashes
+from prmtrain.config.load import (
+    SWEEP_FILE,
+    find_recipe,
+    is_override,
+    read_yaml,
+    recipe_values,
+    refuse_secrets,
+    without_dashes,
+)
 from prmtrain.config.recipe import Recipe
-from prmtrain.config.secrets import refuse_secrets
 from prmtrain.config.section import Section, dotted_keys, unknown_key, validate
 from prmtrain.errors import InputError, brief, suggest
 from prmtrain.sweep.parameters import MOST_GRID_VALUES, Parameter

@@ -44,7 +44,7 @@ _BATCHING = (
 _REFUSED = {
     "average_tokens_across_devices": _OWN_LOSS,
     "label_names": _OWN_LOSS,
-    "label_smoothing_factor": f"{_OWN_LOSS}; use soft labels",
+    "label_smoothing_factor": f"{_OWN_LOSS}; use soft labels, or a loss of your own as `objective` or prm.loss",
     "resume_from_checkpoint": "use train.resume=true",
     "hub_token": "the recipe is saved with the model; set HF_TOKEN in the environment",
 }

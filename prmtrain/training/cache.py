@@ -23,9 +23,8 @@ import prmtrain
 from prmtrain.config.recipe import ClassWeights, DataSection
 from prmtrain.config.registry import FORMATS
 from prmtrain.data import demo_task, pipeline
-from prmtrain.data.ledger import Ledger
+from prmtrain.data.ledger import Ledger, Rejects, reasons_in
 from prmtrain.data.pipeline import Packed, Prepared
-from prmtrain.data.rejects import Rejects, reasons_in
 from prmtrain.data.sources import VALIDATION_SPLITS, Listing, list_source
 from prmtrain.data.store import PACKS, TRACES, Store
 from prmtrain.encoding.encoder import Encoder

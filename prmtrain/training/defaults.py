@@ -1,18 +1,30 @@
-"""The batch and the schedule of a recipe that does not state them. `docs/defaults.md` gives the rule in words.
+"""Filling in the keys that a recipe leaves open. `docs/defaults.md` gives the rule in words.
 
-They follow from the training data and the model, and never from the number of ranks or the kind of device.
+`resolve` settles those that follow from the model, and `complete` the batch and the schedule, which follow from the
+training data too. None depends on the number of ranks or the kind of device.
 """
 
+import logging
 import math
+import os
+from typing import Any
 
 from transformers import PreTrainedConfig
 
-from prmtrain.config.recipe import Recipe, TrainSection
-from prmtrain.config.section import flatten
+from prmtrain.config.recipe import DEFAULT_MAX_LENGTH, BaseModelSection, LoraSection, ModelSection, Recipe, TrainSection
+from prmtrain.config.section import flatten, validate
 from prmtrain.data.pipeline import Packed
 from prmtrain.errors import InputError
+from prmtrain.model.architecture import length_limit
+from prmtrain.model.heads.base import Head, head_of
+from prmtrain.model.live import LiveModel
+from prmtrain.model.load import open_model
 from prmtrain.model.source import ModelSource
+from prmtrain.model.specs import make_spec
 from prmtrain.packing.sizes import usual_labels_per_step
+from prmtrain.types import CLASSES
+
+logger = logging.getLogger(__name__)
 
 CHOSEN_KEYS = (
     "packing.max_tokens",
@@ -25,6 +37,82 @@ CHOSEN_KEYS = (
 
 _ENOUGH_STEPS, _MOST_EPOCHS = 500, 3
 _RATE, _AT_WIDTH = 1e-4, 576
+
+
+def model_source(model: BaseModelSection) -> ModelSource:
+    """Open the model that a recipe names."""
+    if model.name_or_path is None:
+        raise InputError("model.name_or_path is required: a model folder or a Hub id.")
+    if model.trust_remote_code:  # it may stand in a recipe that someone else wrote
+        logger.warning("model.trust_remote_code is on, so code that comes with %s may run.", model.name_or_path)
+    if model.dtype == "float16":
+        raise InputError("model.dtype=float16 is for scoring: such weights lose small updates. Set train.fp16=true.")
+    return open_model(model.name_or_path, **model.model_dump(include={"revision", "trust_remote_code", "layers"}))
+
+
+def given_source(section: ModelSection, model: Any) -> tuple[ModelSection, ModelSource]:
+    """Open the model that was passed to `train`, or else the recipe's. Also returns the section that describes it."""
+    if model is None or isinstance(model, str | os.PathLike):
+        section = section if model is None else section.model_copy(update={"name_or_path": os.fspath(model)})
+        return section, model_source(section)
+    source = LiveModel(model)
+    if loading := sorted(section.model_dump(exclude_defaults=True).keys() - {"name_or_path", "dropout"}):
+        raise InputError(f"model.{loading[0]} says how to load a model, but this one is loaded. Set it to null.")
+    dtype = str(source.bare.dtype).removeprefix("torch.")
+    if dtype == "float16" and source.adapter is None:
+        raise InputError("the model is in float16, which loses small updates. Load it in float32, and set train.fp16.")
+    found = {"name_or_path": source.name, "dtype": dtype, "load_in_4bit": getattr(model, "is_loaded_in_4bit", None)}
+    return validate(ModelSection, found | {"dropout": section.dropout}, "the model"), source
+
+
+def resolve(recipe: Recipe, source: ModelSource) -> tuple[Recipe, Head]:
+    """Return the recipe with these keys filled in, and the head to train, whose `spec` is the model's `prm.json`."""
+    prm, in_4bit = recipe.prm, _in_4bit(recipe.model, recipe.lora, source)
+    data: dict[str, Any] = {"max_length": max_length(recipe.data.max_length, source)}
+    if recipe.data.outcome_only:  # an outcome belongs to the whole solution, and only the last step is trained
+        prm = prm.model_copy(update={"aggregate": prm.aggregate or "last"})
+        data["prm800k"] = recipe.data.prm800k.model_copy(update={"unrated_tail": "keep"})
+    spec = make_spec(prm, source, neutral_class=recipe.data.neutral == "class", base_in_4bit=in_4bit)
+    head = head_of(spec)
+    if recipe.train.head_warmup_steps and not head.adds_weights:
+        raise InputError(f"train.head_warmup_steps needs a scalar or classifier head; {head.name} adds no weights.")
+    data["neutral"] = recipe.data.neutral or ("class" if spec.classes == CLASSES else "positive")
+    settled = {key: getattr(spec, key) for key in ("head", "loss", "label_tokens", "score_neutral_as", "aggregate")}
+    settled["template"] = prm.template or ("plain" if source.spec is None else spec.template)
+    sections = {
+        "model": recipe.model.model_copy(update={"load_in_4bit": True} if in_4bit else {}),
+        "lora": _lora(recipe.lora, source),
+        "prm": prm.model_copy(update=settled),
+        "data": recipe.data.model_copy(update=data),
+    }
+    return recipe.model_copy(update=sections), head
+
+
+def max_length(requested: int | None, source: ModelSource) -> int:
+    limit = length_limit(source.config, source.tokenizer)
+    if requested is None:
+        return min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
+    if limit is not None and requested > limit:
+        raise InputError(f"data.max_length is {requested}, but the model reads at most {limit} tokens.")
+    return requested
+
+
+def _lora(lora: LoraSection, source: ModelSource) -> LoraSection:
+    if source.adapter is None:
+        return lora.model_copy(update={"alpha": lora.alpha or 2.0 * lora.r}) if lora.r else lora
+    if lora.r is not None:
+        logger.warning("%s is an adapter and is trained further as it is; the lora keys do not apply.", source.name)
+    return LoraSection()
+
+
+def _in_4bit(model: ModelSection, lora: LoraSection, source: ModelSource) -> bool:
+    if model.load_in_4bit is None:
+        return source.is_stored and source.spec is not None and source.spec.base_in_4bit
+    if model.load_in_4bit and lora.r is None and source.adapter is None:
+        raise InputError("model.load_in_4bit freezes the weights, so it needs an adapter. Set lora.r.")
+    if model.load_in_4bit and source.address is None:
+        raise InputError(f"{source.name} is initialised at random, so it has no stored weights to load in 4 bits.")
+    return model.load_in_4bit
 
 
 def complete(recipe: Recipe, data: Packed, source: ModelSource) -> Recipe:

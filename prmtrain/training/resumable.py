@@ -22,8 +22,7 @@ from prmtrain.model.saving import make_saveable
 from prmtrain.runtime import ranks
 from prmtrain.training import checkpoints, distributed
 from prmtrain.training.arguments import RunArguments
-from prmtrain.training.best import KeepBest, out_of_patience
-from prmtrain.training.checkpoints import Checkpoint
+from prmtrain.training.checkpoints import Checkpoint, KeepBest, out_of_patience
 from prmtrain.training.memory import state_bytes
 from prmtrain.training.steps import StepTrainer
 
@@ -36,7 +35,7 @@ class Stopped(SystemExit):
 
 
 class ResumableTrainer(compat.CheckpointHook, StepTrainer):
-    """Mixed in before the trainer that computes the loss, for both `train` and `sft`. `fit.py` runs it."""
+    """Mixed in before the trainer that computes the loss, for both `train` and `sft`. `run_folder.fit` runs it."""
 
     args: RunArguments
 

@@ -33,7 +33,7 @@ from prmtrain.scoring.prm import PRM
 from prmtrain.training import advice, cache, checkpoints, defaults, distributed, memory
 from prmtrain.training.arguments import RunArguments, training_arguments, warn_of_idle_devices
 from prmtrain.training.checkpoints import Fingerprint
-from prmtrain.training.fit import build, fit
+from prmtrain.training.run_folder import build, fit
 from prmtrain.training.run_trainer import RunTrainer
 from prmtrain.training.summaries import describe_data, describe_example
 from prmtrain.types import EVAL_METRICS, Layout
@@ -234,6 +234,7 @@ class Run(TrainerCallback):
         fixed = {
             checkpoints.PACKS: self.data.train.digest,
             "the head or its loss": [spec.head, spec.loss, *spec.label_token_ids],
+            "prm.loss_options": recipe.prm.loss_options,
             "train.packs_per_step": recipe.train.packs_per_step,
             "model.layers": recipe.model.layers,
             "train.head_warmup_steps": recipe.train.head_warmup_steps > 0,  # it divides the optimiser's state

@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers.trainer_utils import EvalLoopOutput
+from torch.optim import Optimizer
+from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import EvalLoopOutput, unwrap_peft_model
 
 from prmtrain.data.pipeline import Packed, Prepared
 from prmtrain.errors import InputError
 from prmtrain.evaluation.steps import step_metrics
+from prmtrain.model.heads.base import head_modules
 from prmtrain.packing.forest import single_trace
 from prmtrain.runtime import ranks
 from prmtrain.scoring.calibration import step_scores
 from prmtrain.training import tracking
-from prmtrain.training.head_warmup import HeadWarmup
 from prmtrain.training.resumable import ResumableTrainer
 from prmtrain.training.steps import StepLoader
 from prmtrain.training.summaries import example_table, list_names
@@ -25,6 +27,8 @@ from prmtrain.training.trainer import PackTrainer
 from prmtrain.types import Pack, class_of
 
 _MOST_RERUNS = 500  # of single traces, to find those that make a loss infinite
+_HEAD = "is_head"  # a key of the optimiser's groups
+_LOGITS_PER_STEP = 0.2  # Adam moves a logit by about the rate times the model's width
 
 
 class RunTrainer(ResumableTrainer, PackTrainer):
@@ -112,3 +116,45 @@ class RunTrainer(ResumableTrainer, PackTrainer):
 
     def _scores(self, pairs: list[tuple[int, int]], table: NDArray[np.float64]) -> dict[tuple[int, int], float]:
         return dict(zip(pairs, step_scores(table, self.head.spec.score_neutral_as).tolist(), strict=True))
+
+
+class HeadWarmup(TrainerCallback):
+    """Trains only the head for a run's first steps, so that the backbone's first gradients come from a useful head.
+
+    The backbone is held still by a learning rate of zero. Freezing it would be quicker, but DDP, DeepSpeed and FSDP all
+    fix the set of trained weights when they start.
+    """
+
+    def __init__(self, model: PreTrainedModel, steps: int) -> None:
+        self._model, self._steps = model, steps
+        self._rate = _LOGITS_PER_STEP / model.config.get_text_config().hidden_size
+        self._replaced: list[tuple[dict[str, Any], float, float]] = []  # a group, its scheduled rate, and ours
+
+    def split_groups(self, optimiser: Optimizer) -> None:
+        """Move the head's weights into parameter groups of their own, so that they can have their own rate."""
+        head = {
+            id(each) for part in head_modules(unwrap_peft_model(self._model)).values() for each in part.parameters()
+        }
+        groups = [
+            {**group, _HEAD: is_head, "params": [each for each in group["params"] if (id(each) in head) == is_head]}
+            for is_head in (False, True)
+            for group in optimiser.param_groups
+        ]
+        optimiser.param_groups[:] = [group for group in groups if group["params"]]
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **run: Any) -> None:
+        if state.global_step >= self._steps:
+            return
+        groups = getattr(run["optimizer"], "param_groups", [{}])
+        if not all(_HEAD in group for group in groups):
+            raise InputError("train.head_warmup_steps cannot be used with an optimiser that DeepSpeed's file names.")
+        self._replaced = [(group, group["lr"], self._rate * group[_HEAD]) for group in groups]
+        for group, _, ours in self._replaced:
+            group["lr"] = ours
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Restore each rate that the scheduler has not already replaced."""
+        while self._replaced:
+            group, own, ours = self._replaced.pop()
+            if group["lr"] == ours and state.global_step < state.max_steps:  # this schedule does not set it every step
+                group["lr"] = own

@@ -25,10 +25,10 @@ from prmtrain.runtime.hardware import explaining_memory
 from prmtrain.training import checkpoints, distributed, run_folder
 from prmtrain.training.arguments import RunArguments, training_arguments, warn_of_idle_devices
 from prmtrain.training.checkpoints import Fingerprint
-from prmtrain.training.fit import build, fit
+from prmtrain.training.defaults import max_length, model_source
 from prmtrain.training.process import process_restored
-from prmtrain.training.resolve import max_length, model_source
 from prmtrain.training.resumable import ResumableTrainer
+from prmtrain.training.run_folder import build, fit
 from prmtrain.training.sft_data import read_solutions
 from prmtrain.training.summaries import list_names
 from prmtrain.types import Trace

@@ -12,10 +12,9 @@ from typing import Any
 
 from prmtrain.config.recipe import Source
 from prmtrain.data.detect import detect
-from prmtrain.data.fields import LABELS, PROBLEMS, SOLUTIONS, Names, kinds_of, spellings, with_problem
+from prmtrain.data.fields import LABELS, PROBLEMS, SOLUTIONS, Names, kinds_of, spellings, text_of, turns, with_problem
 from prmtrain.data.labels import word_label
 from prmtrain.data.ledger import Ledger
-from prmtrain.data.messages import text_of, turns
 from prmtrain.data.read import Parser, each_row
 from prmtrain.data.rows import Row, peek
 from prmtrain.data.sources import Listing

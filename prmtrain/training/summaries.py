@@ -1,8 +1,25 @@
-"""Describing a run, its data and its scores, for the terminal and for trackers."""
+"""Describing a run for the terminal and for trackers: its data, its progress and its scores.
 
+Progress goes to standard error. Trainer's own callbacks would print to standard output, which is for results.
+"""
+
+import sys
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
+
+import transformers
+from tqdm.auto import tqdm
+from transformers import (
+    PrinterCallback,
+    ProgressCallback,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
 from prmtrain.data.ledger import describe_counts
 from prmtrain.errors import counted
@@ -95,3 +112,51 @@ def _interest(trace: Trace) -> tuple[bool, ...]:
     wrong = [step for step, label in enumerate(trace.labels) if label is not None and class_of(label) == WRONG]
     in_the_middle = any(0 < step < len(trace.steps) - 1 for step in wrong)
     return bool(wrong), 3 <= len(trace.steps) <= 10, in_the_middle, trace.answer is not None
+
+
+@contextmanager
+def reporting_progress(trainer: Trainer, *, show_bar: bool) -> Iterator[None]:
+    """Replace the trainer's progress output with a bar and a line for each evaluation. The bar closes on exit."""
+    transformers.logging.disable_progress_bar()  # the bar of each save would break ours
+    trainer.remove_callback(PrinterCallback)
+    trainer.remove_callback(ProgressCallback)
+    trainer.add_callback(progress := _Progress(show_bar=show_bar))
+    try:
+        yield
+    finally:
+        progress.close()  # before any last message
+
+
+class _Progress(TrainerCallback):
+    def __init__(self, *, show_bar: bool) -> None:
+        self._show_bar = show_bar
+        self._bar: tqdm[Any] | None = None
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._bar = tqdm(
+            desc="Training",
+            total=state.max_steps,
+            initial=state.global_step,
+            unit="step",
+            dynamic_ncols=True,
+            mininterval=0.1 if sys.stderr.isatty() else 10,
+            disable=not (self._show_bar and state.is_world_process_zero),
+        )
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._bar is not None:
+            self._bar.update()
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
+        logs = given["logs"]
+        if "loss" in logs and self._bar is not None:
+            status = {"loss": f"{logs['loss']:.4f}", "tokens/s": f"{logs['tokens_per_second']:,.0f}"}
+            if "sharing_ratio" in logs:
+                status["sharing"] = f"{logs['sharing_ratio']:.1f}x"
+            self._bar.set_postfix(status, refresh=False)
+        if "eval_loss" in logs and state.is_world_process_zero:
+            tqdm.write(f"Step {state.global_step}, held out: {describe_evaluation(logs)}", file=sys.stderr)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

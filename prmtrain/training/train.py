@@ -15,8 +15,8 @@ from prmtrain.objectives.base import GivenObjective, as_objective, name_of
 from prmtrain.runtime import ranks
 from prmtrain.runtime.files import user_path
 from prmtrain.training import defaults, run_folder
+from prmtrain.training.defaults import given_source, resolve
 from prmtrain.training.process import process_restored
-from prmtrain.training.resolve import given_source, resolve
 from prmtrain.training.run import Run, TrainResult, arguments_for
 
 
@@ -63,7 +63,7 @@ def train(
         settings = _in_its_folder(settings, numbered=not isinstance(recipe, Recipe))
         section, source = given_source(settings.model, model)
         settings, head = resolve(settings.model_copy(update={"model": section}), with_tokenizer(source, tokenizer))
-        loss = as_objective(head.spec.loss if objective is None else objective, head.name)
+        loss = as_objective(head.spec.loss if objective is None else objective, head.name, settings.prm.loss_options)
         return Run(settings, source, head, loss, launch).finish(callbacks)
 
 

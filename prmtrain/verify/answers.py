@@ -28,6 +28,12 @@ _NUMBER = re.compile(r"-?(\d{1,3}(,\d{3}){1,9}|\d{1,30})(\.\d{0,30})?|-?\.\d{1,3
 _STATED = re.compile(r"[Aa]nswer(?: is)?:?\s{0,9}(?:\$|\\\()([^$\n]{1,200}?)(?:\$(?!\d)|\\\))")
 _ANY_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+|/\d+)?")
 _FRACTION = re.compile(r"(-?)(?:\\frac\{(-?\d{1,30})\}\{([1-9]\d{0,30})\}|(\d{1,30})/([1-9]\d{0,30}))")
+# The ways in which GSM8K, its model solutions, PRM800K and Math-Shepherd end a solution.
+_CLOSING = re.compile(
+    r"(?:[Aa]nswer is\b(?! not \W?\d):?|^(?:Final )?[Aa]nswer:|^# Answer|^####(?= *[-$]?\d[\d,.]*\Z)|^A:)", re.MULTILINE
+)
+_INTEGER = re.compile(r"-?\d+")
+_RATIONAL = re.compile(r"-?\d+(/\d+)?")
 
 
 def boxed(text: str) -> str | None:
@@ -136,6 +142,37 @@ def _serve(seconds: float) -> None:
         right = bool(verify(parsed(gold), parsed(answer), timeout_seconds=None))
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(right), flush=True)
+
+
+def stated_answer(text: str, gold: str) -> str | None:
+    """Return the answer that a solution declares: in its last box, or on its last line after a closing phrase.
+
+    Only the form of `gold` is used: if it is a number, the answer's unit is left out.
+    """
+    if (answer := boxed(text)) is not None:
+        return answer
+    *before, rest = _CLOSING.split(text.rstrip())
+    if not before or "\n" in (rest := rest.strip()):
+        return None
+    if _RATIONAL.fullmatch(normal_form(gold)) and "\\" not in rest and "^" not in rest:
+        return unboxed(f"answer is {rest}")  # the number without its unit
+    formula = re.search(r"\$([^$]+)\$|\\\((.+)\\\)", rest)
+    return (formula[1] or formula[2] if formula else rest.strip("*. ")) or None
+
+
+def final_answer(text: str, gold: str) -> str | None:
+    """Return the declared answer or, failing that, a guess such as the solution's last number."""
+    return stated_answer(text, gold) or unboxed(text)
+
+
+def is_right(answer: str | None, gold: str, grader: Grader) -> bool | None:
+    """Return whether the answer equals the gold answer, or None if the grader ran out of time."""
+    if answer is None:
+        return False
+    forms = normal_form(answer), normal_form(gold)
+    if all(map(_INTEGER.fullmatch, forms)):  # most answers, and then no grader needs to start
+        return forms[0] == forms[1]
+    return grader.verdict(answer, gold)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from prmtrain.data.holdout import problems_of
 from prmtrain.data.ledger import Ledger
 from prmtrain.data.sources import list_source
 from prmtrain.encoding.encoder import Encoder
-from prmtrain.training.resolve import model_source, resolve
+from prmtrain.training.defaults import model_source, resolve
 from tests.support.rows import PHASE_2
 from tests.support.tiny import write_jsonl
 

@@ -9,7 +9,7 @@ from prmtrain import InputError, Trace
 from prmtrain.config.load import load_recipe
 from prmtrain.encoding.encoder import Encoder
 from prmtrain.model.demo import demo_tokenizer
-from prmtrain.training.resolve import resolve
+from prmtrain.training.defaults import resolve
 from tests.support import tiny
 
 TEMPLATES = ["plain", "babelscape", "qwen", "fover"]

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from prmtrain.evaluation.report.formulas import rich_text
+from prmtrain.evaluation.report.page import rich_text
 from prmtrain.evaluation.report.searches import SearchReport
 from prmtrain.search.methods import BestOfN, Greedy
 from tests.support.labelled_rows import generated as labelled

@@ -12,7 +12,7 @@ from prmtrain.model import lora
 from prmtrain.model.batch import make_batch
 from prmtrain.model.forward import MarkerForward
 from prmtrain.packing.sizes import PackSettings
-from prmtrain.training.resolve import model_source, resolve
+from prmtrain.training.defaults import model_source, resolve
 from tests.support import tiny
 
 

@@ -14,8 +14,7 @@ from prmtrain.errors import InputError
 from prmtrain.labelling.rollouts import Estimate, rollout_items
 from prmtrain.policy import Completion
 from prmtrain.types import Trace
-from prmtrain.verify.answers import Grader
-from prmtrain.verify.outcomes import final_answer, is_right
+from prmtrain.verify.answers import Grader, final_answer, is_right
 from tests.support import stub_server, tiny
 from tests.support.known_policy import Known, label, reply, solution
 

@@ -11,7 +11,7 @@ import torch
 from benchmarks.workloads import prepared
 from prmtrain import PRM, InputError, Trace
 from prmtrain.config.load import load_recipe
-from prmtrain.training.resolve import model_source
+from prmtrain.training.defaults import model_source
 from tests.support import known_policy, tiny
 
 

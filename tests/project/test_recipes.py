@@ -13,7 +13,7 @@ from prmtrain.config.load import bundled_recipes, load_recipe, load_sft_recipe
 from prmtrain.model import lora
 from prmtrain.model.load import open_model
 from prmtrain.sweep.definition import base_recipe, load_sweep
-from prmtrain.training.resolve import resolve
+from prmtrain.training.defaults import resolve
 from tests.support import local_hub, runs, tiny
 from tests.support.rows import raw, shepherd, step, write_parquet
 from tests.support.runs import ROOT, metrics, scores

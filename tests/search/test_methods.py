@@ -9,7 +9,7 @@ from prmtrain.policy import Completion
 from prmtrain.search.batch import Search, advance
 from prmtrain.search.methods import Beam, BestOfN, Greedy, Majority, Single
 from prmtrain.search.problems import BOUNDARIES, SearchProblem
-from prmtrain.search.results import sample_rows
+from prmtrain.search.run import sample_rows
 from tests.support.scripted_search import Script, search
 
 

@@ -10,7 +10,7 @@ from prmtrain.model.attention import mask
 from prmtrain.model.heads.base import head_of
 from prmtrain.objectives.base import Markers, as_objective
 from prmtrain.packing.plan import make_packs
-from prmtrain.training.resolve import model_source, resolve
+from prmtrain.training.defaults import model_source, resolve
 from tests.support import tiny
 from tests.support.forests import encoded
 

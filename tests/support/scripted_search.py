@@ -6,7 +6,7 @@ from prmtrain import ScoredTrace
 from prmtrain.policy import Completion
 from prmtrain.search.batch import Search, advance
 from prmtrain.search.problems import BOUNDARIES, AnswerChecker, SearchProblem
-from prmtrain.search.results import result_row
+from prmtrain.search.run import result_row
 from prmtrain.types import AGGREGATES
 
 SCORES = {"+": 0.9, "~": 0.5, "^": 0.6, "-": 0.1}

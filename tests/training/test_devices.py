@@ -16,7 +16,7 @@ from prmtrain.model.check import Probe, checked_forward, layout_fault
 from prmtrain.model.forward import MarkerForward
 from prmtrain.runtime import hardware
 from prmtrain.training import memory
-from prmtrain.training.resolve import model_source, resolve
+from prmtrain.training.defaults import model_source, resolve
 from prmtrain.training.run_trainer import RunTrainer
 from tests.support import ROOT, runs, tiny
 from tests.support.models import sees_siblings

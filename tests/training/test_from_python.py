@@ -213,6 +213,26 @@ def test_a_run_with_its_own_objective_resumes_only_with_it(run, cli):
     assert "prm.loss is python:focal" in refused.err
 
 
+def test_a_loss_takes_options_from_the_recipe_and_resumes_only_with_them(run):
+    class Scaled(prmtrain.Objective):
+        def __init__(self, factor):
+            self.factor = factor
+
+        def loss(self, markers):
+            return self.factor * (markers.targets * cross_entropy(markers.logits)).sum()
+
+    settings = {"train": {"output_dir": "run", "save_strategy": "steps"}, "prm.loss_options.factor": 2}
+    scaled, plain = run(settings, objective=Scaled), run()
+    assert runs.logged(scaled.output_dir, "loss")[0][1] == pytest.approx(
+        2 * runs.logged(plain.output_dir, "loss")[0][1]
+    )
+    with pytest.raises(InputError, match=r"prm\.loss_options changed"):
+        run(settings | {"prm.loss_options.factor": 3, "train.resume": True}, objective=Scaled)
+    for objective, message in [(None, "does not suit cross_entropy"), (focal, "is not a class")]:
+        with pytest.raises(InputError, match=message):
+            run({"prm.loss_options.factor": 2}, objective=objective)
+
+
 def test_sigterm_saves_and_ends_the_program(run, tmp_path):
     class Kill(hf.TrainerCallback):
         def on_step_end(self, *_, **__):

@@ -8,8 +8,7 @@ from prmtrain.config.load import load_recipe
 from prmtrain.config.recipe import OnInvalid, Recipe, Source, ZeroMeans
 from prmtrain.config.registry import FORMATS
 from prmtrain.config.section import validate
-from prmtrain.data.ledger import Ledger, keeping_rejects
-from prmtrain.data.rejects import rejects_path
+from prmtrain.data.ledger import Ledger, keeping_rejects, rejects_path
 from prmtrain.errors import InputError
 from prmtrain.runtime.files import same_path
 

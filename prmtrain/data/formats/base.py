@@ -9,12 +9,10 @@ from typing import Any, ClassVar
 
 from prmtrain.config.recipe import Source
 from prmtrain.config.registry import FORMATS
-from prmtrain.data.fields import COMMON, fold
+from prmtrain.data.fields import COMMON, fold, split_solution, text_of
 from prmtrain.data.labels import LabelScale, word_label
 from prmtrain.data.ledger import Ledger
-from prmtrain.data.messages import text_of
 from prmtrain.data.rows import Row
-from prmtrain.data.steps import split_solution
 from prmtrain.errors import InputError, brief
 from prmtrain.types import Label, Trace
 

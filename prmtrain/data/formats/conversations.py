@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
+from prmtrain.data.fields import turns
 from prmtrain.data.formats.base import STEP_LISTS, Format, get
 from prmtrain.data.formats.marked import separate_problem, unnumbered
 from prmtrain.data.labels import word_label
-from prmtrain.data.messages import turns
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief
 from prmtrain.types import Label, Trace
