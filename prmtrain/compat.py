@@ -24,6 +24,7 @@ FOR_MODELS = {
     "transformers/configuration_utils.py": "_attn_implementation _commit_hash",
     "transformers/modeling_utils.py": "_init_weights set_zero3_state",
     "transformers/integrations/deepspeed.py": "unset_hf_deepspeed_config",
+    "accelerate/accelerator.py": "_original_forward",
     "datasets/arrow_dataset.py": "_data_files",
     "datasets/config.py": "HF_UPDATE_DOWNLOAD_COUNTS USE_PARQUET_EXPORT",
     "torch/_meta_registrations.py": "_linear_pointwise",
@@ -109,6 +110,11 @@ def keep_trainable_layout(model: Any) -> None:
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+
+
+def runs_in_mixed_precision(model: Any) -> bool:
+    """Return whether accelerate has wrapped the model's forward in autocast."""
+    return "_original_forward" in vars(model)
 
 
 def onednn_linear(left: Any, right: Any) -> Any:

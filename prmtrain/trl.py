@@ -238,8 +238,13 @@ def _forward(model: Any, args: PRMConfig, probe: Probe) -> MarkerForward:
     if not is_causal(model.config):
         logger.warning("This model reads in both directions, so its rows share nothing and are padded as in TRL.")
         return MarkerForward(model, "prefixes")  # the layout that masks padding
+    if (attention := compat.attention_implementation(model.config)) == "eager":
+        logger.warning(
+            "With eager attention a tree would need more memory than its rows, so rows are padded as in TRL."
+        )
+        return MarkerForward(model, "rows")
     if distributed.shards_weights(args):
-        return MarkerForward(model, choose_layout(model.config, None, compat.attention_implementation(model.config)))
+        return MarkerForward(model, choose_layout(model.config, None, attention))
     if getattr(model, "hf_device_map", None) is None and not getattr(model, "is_quantized", False):
         model.to(args.device)
     if distributed.is_plain(args):

@@ -104,6 +104,16 @@ def test_training_computes_shared_tokens_once(jobs):
     assert sum(trainer.loader.sizes) < 0.7 * sum(map(len, trainer.train_dataset["input_ids"]))
 
 
+def test_the_trained_model_can_be_scored_live_in_mixed_precision(base_model, tmp_path):
+    model, tokenizer = (
+        auto.from_pretrained(base_model("llama")) for auto in (hf.AutoModelForTokenClassification, hf.AutoTokenizer)
+    )
+    args = trl.PRMConfig(str(tmp_path), use_cpu=True, max_steps=1, report_to="none")
+    trl.PRMTrainer(model, args, train_dataset=Dataset.from_list(ROWS), processing_class=tokenizer).train()
+    live, saved = PRM(model, tokenizer, format="trl"), PRM.from_pretrained(tmp_path / "checkpoint-1")
+    assert live.score(*runs.SOLUTION).step_scores == pytest.approx(saved.score(*runs.SOLUTION).step_scores, abs=0.05)
+
+
 def test_a_run_resumes_from_its_checkpoint(jobs):
     whole = trl_script.run(trl, **jobs("epochs", "resumed") | {"save_strategy": "steps", "save_steps": 3})
     expected = [weight.clone() for weight in whole.model.parameters()]

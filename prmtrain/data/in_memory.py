@@ -3,6 +3,7 @@
 Each becomes plain rows, which are then read exactly as a file's rows are.
 """
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from prmtrain.config.recipe import InMemory, Source
 from prmtrain.config.section import validate
 from prmtrain.data import hub
 from prmtrain.errors import InputError, brief
-from prmtrain.types import Trace
+from prmtrain.types import ScoredTrace, Trace
 
 Data = Any  # whatever `as_sources` takes
 
@@ -42,7 +43,8 @@ def rows_of(source: InMemory, default_splits: Sequence[str]) -> Callable[[], Ite
         rows = rows.with_format(None)
     elif hasattr(rows, "notna"):
         rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
-    return lambda: (row.to_dict() if isinstance(row, Trace) else _plain(row) for row in rows)
+        return lambda: (_plain(row, nan=None) for row in rows)  # pandas has NaN for a null inside a list too
+    return lambda: (row.to_dict() if isinstance(row, Trace | ScoredTrace) else _plain(row) for row in rows)
 
 
 def _as_source(data: Data, name: str) -> Source:
@@ -58,7 +60,7 @@ def _as_source(data: Data, name: str) -> Source:
         raise InputError(f"{name} is {brief(rows)}. Give a path, a Dataset, a DataFrame, or a list of rows or Traces.")
     if isinstance(rows, Iterator):  # a source may be read twice
         rows = keys["rows"] = list(rows)
-    if isinstance(rows, Sequence) and rows and all(isinstance(row, Trace) for row in rows):
+    if isinstance(rows, Sequence) and rows and all(isinstance(row, Trace | ScoredTrace) for row in rows):
         keys.setdefault("format", "trace")  # their `extra` fields must not suggest another
     return validate(InMemory, {"path": f"<{name}>", **keys}, name)
 
@@ -68,7 +70,7 @@ def _is_source(item: Any) -> bool:
     if isinstance(item, Mapping):
         return not item.keys().isdisjoint(("path", "rows")) and item.keys() <= InMemory.model_fields.keys()
     if isinstance(item, list | tuple):
-        return any(isinstance(row, Trace | Mapping) for row in item[:1])
+        return any(isinstance(row, Trace | ScoredTrace | Mapping) for row in item[:1])
     return isinstance(item, Source | os.PathLike | Iterable)
 
 
@@ -76,10 +78,12 @@ def _has_splits(rows: Any) -> bool:
     return isinstance(rows, Mapping) and hasattr(rows, "with_format")  # a DatasetDict
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, nan: float | None = math.nan) -> Any:
     """Replace arrays, tensors, tuples and numpy's scalars by the lists and numbers that a file would give."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+        return {str(key): _plain(item, nan) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, nan) for item in value]
+    return nan if isinstance(value, float) and math.isnan(value) else value

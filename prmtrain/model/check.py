@@ -66,7 +66,7 @@ class Probe:
 
     def is_half(self, model: PreTrainedModel) -> bool:
         """Return whether the model computes in half precision."""
-        return self.autocast is not None or model.dtype != torch.float32
+        return self.autocast is not None or model.dtype != torch.float32 or compat.runs_in_mixed_precision(model)
 
 
 _ALONE = Probe()

@@ -9,7 +9,8 @@ from transformers.trainer_utils import unwrap_peft_model
 
 from prmtrain import compat
 from prmtrain.config.spec import PRMSpec
-from prmtrain.errors import InputError, brief, first_line
+from prmtrain.data.labels import word_label
+from prmtrain.errors import InputError, brief, counted, first_line
 from prmtrain.model.heads.base import Head, head_modules, head_of
 from prmtrain.model.load import fitted_tokenizer, open_model
 from prmtrain.model.source import ModelSource, configured, zero_dropout_rates
@@ -23,7 +24,12 @@ class LiveModel(ModelSource):
         if not isinstance(self.bare, PreTrainedModel):
             raise InputError(f"the model is {brief(model)}. Give a folder, a Hub id or a model of transformers.")
         super().__init__(self.bare.name_or_path or f"<{type(self.bare).__name__}>")
-        self._is_classifier = type(self.bare).__name__.endswith("ForTokenClassification")
+        self._is_classifier = any(kind.__name__.endswith("ForTokenClassification") for kind in type(self.bare).__mro__)
+        first, *later = [word_label(name) for _, name in sorted((self.config.id2label or {}).items())] or [None]
+        if self._is_classifier and later and (first is True or later[0] is False):
+            raise InputError(
+                f"the model's labels are {brief(self.config.id2label)}, but 0 must be wrong and 1 correct."
+            )
         self.own_head = (
             ("scalar" if self.config.num_labels == 1 else "classifier") if self._is_classifier else "label_token"
         )
@@ -61,10 +67,10 @@ class LiveModel(ModelSource):
     @property
     def address(self) -> tuple[str, str | None]:
         """Where the model was loaded from. As peft does, we take the weights there to be the ones in memory."""
-        if self._origin is None or self._origin.address is None:
+        if self._origin is None or self._origin.address is None or hasattr(self.bare.base_model, "trained_by_prmtrain"):
             raise InputError(
-                f"an adapter refers to its base model by name, but {self.name} is stored nowhere. "
-                "Save it with save_pretrained, and load it from there."
+                f"an adapter refers to its base model by name, but these weights of {self.name} are stored nowhere. "
+                "Load the model from the folder of the run that trained it, or save it and load it from there."
             )
         return self._origin.address
 
@@ -78,13 +84,23 @@ class LiveModel(ModelSource):
 
     def require_head(self, head: Head) -> None:
         if not self.has_head(head):
-            raise InputError(f"the model is a {type(self.bare).__name__}, which has no {head.name} head.")
+            found = type(self.bare).__name__ + f" with {counted(self.config.num_labels, 'label')}" * self._is_classifier
+            raise InputError(
+                f"the model is a {found}, which has no {head.name} head over {', '.join(head.spec.classes)}. "
+                "Check prm.head and data.neutral."
+            )
 
     def build(self, head: Head | None, dropout: bool, seed: int, options: dict[str, Any]) -> tuple[Any, list[str]]:
         assert head is not None
         has_head = self.has_head(head)
-        if self.adapter is not None or not head.adds_weights:  # neither can be given a new head
+        if self.adapter is None and any(hasattr(module, "lora_A") for module in self.bare.modules()):
+            raise InputError(
+                "the model has LoRA layers but is no PeftModel, as after `lora.r`. Use `result.prm.model`."
+            )
+        replaceable = not self._is_classifier or self.config.num_labels == len(head.output_names())
+        if self.adapter is not None or not head.adds_weights or not replaceable:
             self.require_head(head)
+        self.bare.lent_backbone = not has_head
         configured(self.config, head, dropout)
         for module in () if dropout else self.bare.modules():
             zero_dropout_rates(module)

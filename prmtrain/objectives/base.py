@@ -2,8 +2,8 @@
 
 There are two kinds of loss.
 
-One that looks at a step at a time is a function from [M, C] class logits to [M, C] losses, where column c is the loss if
-the label were class c. Pass the function as `train(objective=...)`, or make it the `by_class` of a `StepLoss`.
+One that looks at a step at a time is a function from [M, C] class logits to [M, C] losses, where column c is the loss
+if the label were class c. Pass the function as `train(objective=...)`, or make it the `by_class` of a `StepLoss`.
 
 One that couples the steps of a trace subclasses `Objective`.
 
@@ -62,10 +62,10 @@ class Markers:
         return zip(logits.split(sizes), targets.split(sizes), strict=True)
 
     @classmethod
-    def constant(cls, pack: Pack, probabilities: Sequence[float]) -> Self:
+    def constant(cls, pack: Pack, probabilities: Sequence[float], device: torch.device | str = "cpu") -> Self:
         """Return a pack's markers as a model would fill them that gives every step the same class probabilities."""
-        logits = torch.tensor(probabilities, dtype=torch.float32).clamp(min=1e-3).log()
-        return cls(logits.expand(len(pack.marker_index), -1), torch.from_numpy(pack.target_mass), pack)
+        logits = torch.tensor(probabilities, dtype=torch.float32, device=device).clamp(min=1e-3).log()
+        return cls(logits.expand(len(pack.marker_index), -1), torch.from_numpy(pack.target_mass).to(device), pack)
 
 
 class Objective(ABC):
@@ -89,13 +89,16 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self, markers: Markers) -> Tensor:
-        """Return the sum of the loss's terms, as a scalar."""
+        """Return the sum of the loss's terms, as a scalar.
+
+        It is also called with constant logits, to find the loss of guessing the labels' prior.
+        """
 
     def weight(self, markers: Markers) -> float:
         """Return how much those terms count for in the mean: by default, the weighted number of labels.
 
         Override it if the terms are not labels: for one term a trace, return the number of traces. It is
-        called before the forward pass, so it may read the targets but not the logits.
+        called on the CPU, before the forward pass, so it may read the targets but not the logits.
         """
         return float(markers.pack.target_mass.sum(dtype=np.float64))
 
@@ -116,6 +119,8 @@ class StepLoss(Objective):
                 f"the objective must return a loss for each marker and class, of shape {[*markers.logits.shape]} here, "
                 f"not {[*losses.shape] if isinstance(losses, Tensor) else brief(losses)}. Do not sum or average it."
             )
+        if markers.logits.requires_grad and not losses.requires_grad:
+            raise InputError("the objective's result has no gradient. Compute it from the logits with torch.")
         return (markers.targets * losses).sum()
 
 
@@ -155,6 +160,8 @@ def as_objective(given: GivenObjective, head: str, options: Mapping[str, Any] | 
         raise InputError(f"prm.loss_options is for a class's constructor, but {name_of(given)} is not a class.")
     if not isinstance(made, Objective) and not callable(made):
         raise InputError(f"the objective is {brief(given)}. Give a function of the logits, or a prmtrain.Objective.")
+    if isinstance(made, torch.nn.Module) and any(weight.requires_grad for weight in made.parameters()):
+        raise InputError("the objective has weights of its own, which would not be trained. Put them in a Head.")
     objective = made if isinstance(made, Objective) else _Function(made)
     if objective.head not in (None, head):
         raise InputError(f"prm.loss={name_of(given)} needs prm.head={objective.head}, not {head}.")

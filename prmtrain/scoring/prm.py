@@ -65,6 +65,8 @@ class PRM:
         packing = validate(PackingSection, {"layout": layout, "max_tokens": max_tokens}, "PRM")
         source = LiveModel(model)
         with_tokenizer(source, tokenizer)
+        if getattr(source.bare, "lent_backbone", False):
+            raise InputError("`train` put this model's backbone under a new head, which it lacks. Use `result.prm`.")
         if template is not None and (format is not None or instruction is not None):
             raise InputError("a format has its own template and instruction, so give `template` alone or not at all.")
         if template is not None:

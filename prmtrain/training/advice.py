@@ -7,6 +7,8 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from prmtrain.config.recipe import Recipe
 from prmtrain.config.section import flatten
 from prmtrain.data.pipeline import Packed
@@ -62,12 +64,14 @@ def _for_more_steps(given: Recipe, recipe: Recipe) -> str:
     return f"Lower {smaller}, or raise {epochs}." if smaller else f"Add data, or raise {epochs}."
 
 
-def prior_loss(prior: Sequence[float], packs: Iterable[Pack], objective: Objective) -> float:
+@torch.no_grad()
+def prior_loss(prior: Sequence[float], packs: Iterable[Pack], objective: Objective, device: torch.device) -> float:
     """Return the loss of a model that gives every step the same class probabilities, `prior`."""
     loss, weight, stream = 0.0, 0.0, iter(packs)
     while some := list(islice(stream, 64)):
-        markers = Markers.constant(join_packs(some), prior)
-        loss, weight = loss + float(objective.loss(markers)), weight + objective.weight(markers)
+        pack = join_packs(some)
+        loss += float(objective.loss(Markers.constant(pack, prior, device)))
+        weight += float(objective.weight(Markers.constant(pack, prior)))
     return loss / (weight or 1)
 
 

@@ -88,11 +88,13 @@ class Run(TrainerCallback):
         with explaining_memory(self._memory_advice()):
             model = self._load()
             trainer = self._trainer(model, self._checked_forward(model), callbacks)
-            metrics = fit(trainer, self.recipe, self._fingerprint(), self.rejects)
+            try:
+                metrics = fit(trainer, self.recipe, self._fingerprint(), self.rejects)
+            finally:  # a live model must not stay in mixed precision
+                trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
         train, held_out = self.data.train, self.data.held_out
         if ranks.index() == 0:
-            prior_loss = advice.prior_loss(train.prior, train.packs, self.objective) if held_out else None
-            prior_loss = trainer.summary["prior_loss"] if prior_loss is None else prior_loss
+            prior_loss = self._prior_loss(train) if held_out else trainer.summary["prior_loss"]
             advice.judge(metrics, trainer.state.log_history, prior_loss, self.arguments.learning_rate)
         example = describe_example(held_out.traces, trainer.eval_scores) if held_out and trainer.eval_scores else None
         return TrainResult(metrics, self.folder.resolve(), example, self.given.model.trust_remote_code)
@@ -131,6 +133,8 @@ class Run(TrainerCallback):
             model = lora.add_adapter(
                 model, self.head, self.given.lora, base=base, revision=revision, seed=self.arguments.seed
             )
+        elif self.source.adapter is None:
+            model.base_model.trained_by_prmtrain = True  # a live one no longer has the weights that it was loaded with
         if device is not None:
             model.to(device)
         if distributed.is_plain(self.arguments):
@@ -206,7 +210,7 @@ class Run(TrainerCallback):
         summary = {
             **train.summary,
             "packs_per_pass": self.arguments.items_per_pass,
-            "prior_loss": advice.prior_loss(train.prior, (held_out or train).packs, self.objective),
+            "prior_loss": self._prior_loss(held_out or train),
         }
         steps = -(-summary["packs"] // self.arguments.items_per_step)
         traces, labels = (round(summary[key] / steps) for key in ("traces", "labelled_steps"))
@@ -220,6 +224,9 @@ class Run(TrainerCallback):
             return summary
         logger.info("Evaluation data:\n%s", describe_data(held_out.summary))
         return {**summary, "eval_data": held_out.summary, "overlapping_problems": self.data.overlapping_problems}
+
+    def _prior_loss(self, data: Packed) -> float:
+        return advice.prior_loss(self.data.train.prior, data.packs, self.objective, self.arguments.device)
 
     def _memory_advice(self) -> str:
         per_pass, longest = self.arguments.items_per_pass, max(self.data.train.sizes)

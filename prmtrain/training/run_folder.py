@@ -164,12 +164,12 @@ def fit(
     args.recipe = flatten(recipe.model_dump(mode="json"))
     with ExitStack() as stack:
 
-        def begin() -> Start:
+        def claim() -> Start:
             stack.enter_context(locked(folder, f"another run is writing to {folder}."))
             check_free(folder, resume=recipe.train.resume)
             return begin(folder, recipe, fingerprint, trainer.planned_steps, rejects)
 
-        start = ranks.on_main(begin)
+        start = ranks.on_main(claim)
         if (metrics := start.finished) is None:
             earlier = start.checkpoint.manifest.get("wandb_run") if start.checkpoint else None
             wandb_run = stack.enter_context(tracking.wandb_run(args, earlier))

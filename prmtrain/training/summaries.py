@@ -13,7 +13,6 @@ import transformers
 from tqdm.auto import tqdm
 from transformers import (
     PrinterCallback,
-    ProgressCallback,
     Trainer,
     TrainerCallback,
     TrainerControl,
@@ -119,7 +118,7 @@ def reporting_progress(trainer: Trainer, *, show_bar: bool) -> Iterator[None]:
     """Replace the trainer's progress output with a bar and a line for each evaluation. The bar closes on exit."""
     transformers.logging.disable_progress_bar()  # the bar of each save would break ours
     trainer.remove_callback(PrinterCallback)
-    trainer.remove_callback(ProgressCallback)
+    trainer.remove_callback(transformers.trainer.DEFAULT_PROGRESS_CALLBACK)  # which differs in a notebook
     trainer.add_callback(progress := _Progress(show_bar=show_bar))
     try:
         yield

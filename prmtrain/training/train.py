@@ -1,5 +1,6 @@
 """`train`: one run, from a recipe and the arguments that override it to a saved PRM. `prmtrain train` calls it."""
 
+import gc
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -40,7 +41,7 @@ def train(
         data: A path or Hub id, a `datasets.Dataset`, a DataFrame, or an iterable of `Trace`s or of rows in any format.
             `{"rows": ..., "weight": 2}` adds a source's keys, and a list gives several sources.
         eval_data: Held-out data, in the same forms.
-        model: A folder or Hub id, or a live model, which is then trained in place.
+        model: A folder or Hub id, or a live model, whose backbone and any head of its own are trained in place.
         tokenizer: By default, the one that is stored with the model.
         objective: A function from [M, C] class logits to the [M, C] losses for each label, or an `Objective`.
         callbacks: Callbacks for transformers' `Trainer`.
@@ -64,7 +65,9 @@ def train(
         section, source = given_source(settings.model, model)
         settings, head = resolve(settings.model_copy(update={"model": section}), with_tokenizer(source, tokenizer))
         loss = as_objective(head.spec.loss if objective is None else objective, head.name, settings.prm.loss_options)
-        return Run(settings, source, head, loss, launch).finish(callbacks)
+        result = Run(settings, source, head, loss, launch).finish(callbacks or ())
+    gc.collect()  # the trainer's reference cycles would keep the model and its optimiser on the GPU
+    return result
 
 
 def _in_its_folder(recipe: Recipe, *, numbered: bool) -> Recipe:

@@ -4,7 +4,7 @@ A pass runs the model once over some packs, reads the head (`model/heads/`) at e
 objective (`objectives/`). To add a loss, see `objectives/base.py`; nothing here changes.
 
 An optimiser step's loss is the sum over its packs, on all ranks, divided once by their total weight. So the gradient
-does not depend on how a step's traces are divided among packs, passes or ranks. `steps.py` says which packs make a step.
+does not depend on how a step's traces are divided among packs, passes or ranks. `steps.py` makes the steps.
 
 The loop itself is transformers' `Trainer`. `run.py` sets it up, and `run_trainer.py` adds evaluation and resuming.
 """

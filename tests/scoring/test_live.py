@@ -71,6 +71,8 @@ def test_evaluate_gives_the_commands_figures_from_any_data_and_model(
         performance = prmtrain.evaluate(data, model=model, resamples=50)
         assert performance["performance"] == command.json["performance"]
         assert "AUROC" in performance.table
+    scored = PRM(live).score_traces(read_traces(rows))
+    assert prmtrain.evaluate(scored, resamples=50)["performance"] == command.json["performance"]
     assert not any(empty.iterdir())
 
 

@@ -7,6 +7,7 @@ import random
 import signal
 import threading
 import warnings
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -157,6 +158,43 @@ def test_a_live_classifier_keeps_its_head_and_loses_its_dropout(run, live, label
     assert PRM(model).score(*runs.SOLUTION).step_scores == result.prm.score(*runs.SOLUTION).step_scores
 
 
+def test_a_live_model_is_not_left_in_mixed_precision_nor_kept_alive(run, live):
+    class Watch(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, model, optimizer, **_):
+            self.optimiser, self.scores = weakref.ref(optimizer), PRM(model).score(*runs.SOLUTION).step_scores
+
+    model = live(hf.AutoModelForTokenClassification)
+    result = run({"train.bf16": True}, model=model, callbacks=[watch := Watch()])
+    exact = result.prm.score(*runs.SOLUTION).step_scores
+    assert PRM(model).score(*runs.SOLUTION).step_scores == exact == pytest.approx(watch.scores, abs=0.05)
+    assert watch.optimiser() is None
+
+
+def test_a_live_model_that_an_earlier_call_changed_is_not_misread(run, live):
+    run(model=(language_model := live(hf.AutoModelForCausalLM)))
+    with pytest.raises(InputError, match=r"Use `result\.prm`"):
+        PRM(language_model, template="plain")
+    with pytest.raises(InputError, match="stored nowhere"):
+        run({"lora.r": 2}, model=language_model)
+    run({"lora.r": 2}, model=(adapted := live(hf.AutoModelForTokenClassification)))
+    with pytest.raises(InputError, match="LoRA layers but is no PeftModel"):
+        run(model=adapted)
+
+
+def test_a_live_classifiers_labels_must_be_ours(run, live):
+    three = live(hf.AutoModelForTokenClassification, num_labels=3)
+    with pytest.raises(InputError, match="with 3 labels, which has no classifier head over wrong, correct"):
+        run(model=three)
+    assert run({"data.neutral": "class"}, model=three).prm.model.score.out_features == 3
+    with pytest.raises(InputError, match="0 must be wrong"):
+        run(model=live(hf.AutoModelForTokenClassification, id2label={0: "correct", 1: "wrong"}))
+
+
+def test_a_null_label_survives_pandas():
+    table = Dataset.from_list([{"problem": "P", "steps": list("abc"), "labels": [1, 0, None]}])
+    assert read_traces(table.to_pandas())[0].labels == read_traces(table)[0].labels == (True, False, None)
+
+
 def test_a_model_from_nowhere_needs_a_tokenizer_and_cannot_be_a_base(run):
     tokenizer = tiny.merging_tokenizer()
     model = hf.AutoModel.from_config(tiny.config("llama", len(tokenizer)))
@@ -284,6 +322,8 @@ def test_a_thread_can_train(run):
     ("given", "message"),
     [
         ({"objective": lambda logits: logits.sum()}, "a loss for each marker and class"),
+        ({"objective": lambda logits: logits.detach()}, "has no gradient"),
+        ({"objective": torch.nn.Linear(2, 2)}, "weights of its own"),
         ({"objective": 3}, "Give a function of the logits"),
         ({"objective": "squared_error"}, "needs prm.head=scalar"),
         ({"data": {"problem": ["P"], "steps": [["a"]]}}, "Give a path, a Dataset"),
