@@ -10,7 +10,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 TORCH := $(shell grep '^torch==' $(CONSTRAINTS))
 CORE := equivalence kernels layouts defaults base_models doctor train lora prm stored logic isabelle
 
-.PHONY: install quickstart test test-oldest lint
+.PHONY: install quickstart test test-quick test-oldest lint
 
 install: $(VENV)/.installed
 
@@ -32,6 +32,9 @@ quickstart: install
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-quick:
+	$(MAKE) test ARGS="-m 'not slow' $(ARGS)"
 
 # The core tests in an environment of its own, where the pins of constraints-oldest.txt replace the usual ones.
 test-oldest: .venv-oldest/constraints.txt

@@ -41,7 +41,7 @@ def adjust(arguments: TrainingArguments) -> None:
     """
     if (plugin := arguments.deepspeed_plugin) is not None:
         config = plugin.deepspeed_config
-        config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True  # else no model is saved
+        save_whole_model(arguments)
         if not arguments.optim.startswith("adamw_torch"):  # offloading would silently put Adam in its place
             config["zero_force_ds_cpu_optimizer"] = False
         config.setdefault("gradient_clipping", "auto")  # else train.max_grad_norm is not applied
@@ -58,6 +58,12 @@ def adjust(arguments: TrainingArguments) -> None:
             **(settings.gradient_accumulation_kwargs or {}),
         }
         compat.shard_on_cpus(arguments)
+
+
+def save_whole_model(arguments: TrainingArguments) -> None:
+    """Make ZeRO-3 gather the weights when a model is saved. By default it leaves shards that nothing can load."""
+    if (plugin := arguments.deepspeed_plugin) is not None:
+        plugin.deepspeed_config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
 
 
 def strategy(arguments: TrainingArguments) -> str:

@@ -11,6 +11,8 @@ from tests.support import local_hub, tiny
 from tests.support.rows import PHASE_2, ROWS, raw, step, write_parquet
 from tests.support.runs import SOLUTION
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def prmtrain(tmp_path_factory, trained):

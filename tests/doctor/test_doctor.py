@@ -9,6 +9,8 @@ from prmtrain.model.attention import kernels
 from tests.support import runs, tiny
 from tests.support.models import sees_siblings
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):

@@ -1,5 +1,4 @@
 import functools
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -8,7 +7,7 @@ from hypothesis import strategies as st
 from prmtrain import InputError, Trace
 from prmtrain.config.load import load_recipe
 from prmtrain.encoding.encoder import Encoder
-from prmtrain.model.demo import demo_tokenizer
+from prmtrain.model.demo import DemoModel, demo_tokenizer
 from prmtrain.training.defaults import resolve
 from tests.support import tiny
 
@@ -27,10 +26,14 @@ def tokenizer_of(name):
     return TOKENIZERS[name]()
 
 
+def source_of(tokenizer):
+    source = DemoModel("tiny")
+    source.tokenizer, source.whole_config = tokenizer, tiny.config("llama", len(tokenizer))
+    return source
+
+
 def spec_for(tokenizer, *overrides):
-    source = SimpleNamespace(
-        name="tiny", spec=None, adapter=None, tokenizer=tokenizer, config=tiny.config("llama", len(tokenizer))
-    )
+    source = source_of(tokenizer)
     return resolve(load_recipe(None, overrides), source)[1].spec
 
 
@@ -58,6 +61,7 @@ texts = st.lists(
 @pytest.mark.parametrize("name", TOKENIZERS)
 @settings(max_examples=25)
 @given(problem=texts.map("".join), steps=st.lists(texts.map("".join), min_size=1, max_size=4))
+@pytest.mark.slow
 def test_a_prefix_encodes_to_a_prefix_and_each_step_ends_in_the_marker(name, template, problem, steps):
     tokenizer, override = tokenizer_of(name), f"prm.template={template}"
     marker = list(spec_for(tokenizer, override).marker_ids)
@@ -213,9 +217,7 @@ def test_a_marker_that_the_tokenizer_does_not_know_gets_a_warning(caplog):
 
 def test_a_marker_that_the_model_has_no_embedding_for_is_refused():
     tokenizer = demo_tokenizer()
-    source = SimpleNamespace(
-        name="tiny", spec=None, adapter=None, tokenizer=tokenizer, config=tiny.config("llama", len(tokenizer))
-    )
+    source = source_of(tokenizer)
     tokenizer.add_tokens(["<extra_0>"], special_tokens=True)
     with pytest.raises(InputError, match="but not to its model"):
         resolve(load_recipe(None, ["prm.template=qwen"]), source)

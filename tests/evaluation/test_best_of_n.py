@@ -14,6 +14,8 @@ from prmtrain.evaluation import best_of_n
 from prmtrain.verify.answers import Grader, boxed, normal_form, unboxed
 from tests.support.sampled_rows import generated, shuffled
 
+pytestmark = pytest.mark.slow
+
 AGGREGATES = {"min": min, "product": math.prod, "mean": fmean, "last": lambda scores: scores[-1]}
 
 

@@ -16,6 +16,8 @@ from prmtrain import PRM, read_traces
 from tests.support import tiny
 from tests.support.labelled_rows import generated, noisy, until
 
+pytestmark = pytest.mark.slow
+
 # By file: a row's steps, and the label of each as the benchmark defines it.
 REAL = {
     "processbench/gsm8k.json": lambda row: until(row["steps"], row["label"]),

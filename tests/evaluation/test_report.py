@@ -12,6 +12,8 @@ from tests.support.labelled_rows import generated as labelled
 from tests.support.sampled_rows import generated, shuffled
 from tests.support.scripted_search import search
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script> & </div></details>'
 
 

@@ -17,7 +17,7 @@ from prmtrain.labelling.code.mutations import mutants
 from prmtrain.verify.execute import run_tests
 from tests.support import tiny
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX limits")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX limits")]
 
 LARGER = {
     "task_id": 1,

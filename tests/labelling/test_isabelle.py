@@ -14,6 +14,8 @@ from prmtrain.labelling.isabelle.theory import read_theory
 from tests.support import stub_server, tiny
 from tests.support.proofs import THEORY
 
+pytestmark = pytest.mark.slow
+
 STATEMENT = """theorem example:
     assumes "(boxes::nat) = 3"
         and "(pens::nat) = boxes * 4"

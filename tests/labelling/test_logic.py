@@ -14,6 +14,8 @@ from prmtrain.types import Trace
 from tests.support import stub_server, tiny
 from tests.support.proofs import CHAIN, problem
 
+pytestmark = pytest.mark.slow
+
 CLASH = problem("¬{A}", "{A} -> {B}", "¬{B}")
 
 

@@ -8,6 +8,8 @@ from tests.support import tiny
 from tests.support.pages import commands
 from tests.support.runs import metrics
 
+pytestmark = pytest.mark.slow
+
 EGGS = {
     "question": "Ann has 3 boxes of 12 eggs and breaks 5. How many are left?",
     "answer": "She has 3*12=<<3*12=36>>36 eggs.\nSome break.\nSo 36-5 = <<36-5=31>>31 are left.\n#### 31",

@@ -19,6 +19,8 @@ pytest.importorskip("unified_planning")
 from prmtrain.labelling.planning.parse import parse_task
 from tests.support.plans import Exhaustive, compare_with_exhaustive_search, planbench_rows
 
+pytestmark = pytest.mark.slow
+
 BLOCKS, BRIDGES = bundled.domain_text("blocks"), bundled.domain_text("bridges")
 SWAP = """(define (problem swap) (:domain blocks) (:objects a b)
   (:init (on a b) (ontable b) (clear a) (handempty)) (:goal (on b a)))"""

@@ -18,6 +18,8 @@ from prmtrain.verify.answers import Grader, final_answer, is_right
 from tests.support import stub_server, tiny
 from tests.support.known_policy import Known, label, reply, solution
 
+pytestmark = pytest.mark.slow
+
 NO_SERVER = ("--policy", "demo:tiny")
 
 

@@ -15,6 +15,8 @@ from prmtrain.policy import PolicyError
 from tests.support import ROOT, scripted_labeller, tiny
 from tests.support.scripted_labeller import run
 
+pytestmark = pytest.mark.slow
+
 
 def rows(folder):
     return tiny.parse_jsonl((folder / "out.jsonl").read_text())

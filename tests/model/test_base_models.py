@@ -15,6 +15,8 @@ from prmtrain.training.resumable import ResumableTrainer
 from tests.support import tiny
 from tests.support.runs import scores
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def added(tmp_path):

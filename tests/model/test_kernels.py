@@ -165,6 +165,7 @@ def test_the_loop_reads_values_only_when_it_logs(train, monkeypatch, optimiser, 
     assert (at_step[2] > at_step[0], at_step[3] > at_step[2]) == (waits, True)
 
 
+@pytest.mark.slow
 def test_layers_are_compiled_once_for_packs_of_any_size(train):
     settings = ("train.max_steps=5", "train.packs_per_step=1", "packing.max_tokens=30", "train.logging_steps=1")
     frames, seen = torch._dynamo.utils.counters["frames"], []

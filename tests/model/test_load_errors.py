@@ -13,6 +13,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 from prmtrain import PRM, InputError
+from prmtrain.model.heads.classifier import ClassifierHead
 from prmtrain.model.load import open_model
 from tests.support import local_hub
 
@@ -76,7 +77,10 @@ def test_without_a_network(use_hub, trained, monkeypatch):
             PRM.from_pretrained("local/other")
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
         part = open_model("local/part")
-        for load in (lambda: PRM.from_pretrained("local/other"), lambda: part.model(part.spec, dtype=torch.float32)):
+        for load in (
+            lambda: PRM.from_pretrained("local/other"),
+            lambda: part.model(ClassifierHead(part.spec), dtype=torch.float32),
+        ):
             with pytest.raises(InputError, match="not all in the cache, and HF_HUB_OFFLINE is set"):
                 load()
         with pytest.raises(InputError, match=r"the tokenizer .* the cache may lack a file"):

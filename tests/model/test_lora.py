@@ -14,6 +14,8 @@ from prmtrain.model.load import open_model
 from tests.support import oracle
 from tests.support.runs import ONE_SGD_STEP, SOLUTION, scores, weights
 
+pytestmark = pytest.mark.slow
+
 LORA = ("lora.r=4", "train.learning_rate=0.02")
 PRECISIONS = {"fp32": (), "bf16": ("model.dtype=bfloat16",), "4-bit": ("model.load_in_4bit=true",)}
 

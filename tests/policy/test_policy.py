@@ -21,6 +21,8 @@ from prmtrain.runtime import http
 from tests.support import stub_server, tiny
 from tests.support.stub_server import FAULTS, KEY, answer, choice
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [Prompt("Add 3."), Prompt("Start with 4. Add 3. What is the result?", "4 + 3 ="), Prompt("P", "1")]
 
 

@@ -11,6 +11,8 @@ from benchmarks.workloads import WORKLOADS, as_trained, every_prefix, save_rows
 from prmtrain import Trace, read_traces
 from tests.support import ROOT, runs, tiny
 
+pytestmark = pytest.mark.slow
+
 ONLY_FOUR_PACKAGES = """
 import sys
 sys.modules.update(dict.fromkeys(["pydantic", "jiter", "datasets", "trl", "pyarrow", "matplotlib", "wandb", "optuna"]))

@@ -6,8 +6,10 @@ import pytest
 
 from tests.support import ROOT, runs
 
+pytestmark = pytest.mark.slow
+
 PRINTS = {
-    "own_format": "Trace(",
+    "own_format": "homework.jsonl:3 What is half of 18? [('18 / 2 = 9', True)]",
     "own_head": "[0.",
     "own_labeller": "False",
     "own_loss": "AUROC",

@@ -33,6 +33,8 @@ from prmtrain.sweep.definition import load_sweep
 from prmtrain.training.arguments import checked_extras
 from tests.support.proofs import CHAIN, THEORY
 
+pytestmark = pytest.mark.slow
+
 ODD = [
     "",
     " ",

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import ROOT
 
+pytestmark = pytest.mark.slow
+
 SMALLER = {"logic": ["--generate", 10], "isabelle": [], "train": ["train.max_steps=2"], "eval": ["--resamples", 20]}
 
 

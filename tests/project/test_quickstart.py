@@ -4,7 +4,11 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from prmtrain import PRM, read_traces
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_labels_are_true_and_the_splits_apart():

@@ -101,6 +101,7 @@ def home(tmp_path_factory, base_model):
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.slow
 def test_a_recipe_trains(home, name):
     folder = home / "runs" / name
     got = metrics(folder)

@@ -9,6 +9,8 @@ import pytest
 from prmtrain.data import demo_task
 from tests.support import ROOT, runs, tiny
 
+pytestmark = pytest.mark.slow
+
 # Each call is written out as its count of words and then the words, and waits for its exit code.
 RELAY = 'prmtrain() { printf "%s\\n" $# "$@"; read -r code; return "$code"; }; . "$0"'
 

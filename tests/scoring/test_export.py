@@ -67,6 +67,7 @@ def exported(tmp_path_factory, trained):
 
 
 @pytest.mark.parametrize("name", [*CASES, "skywork", "rlhflow"])
+@pytest.mark.slow
 def test_an_export_scores_the_same_with_and_without_prmtrain(exported, name):
     root, expected, plain = exported
     print(f"{name}: {max(abs(a - b) for a, b in zip(plain[name], expected[name], strict=True)):.1e}")

@@ -51,6 +51,7 @@ def test_a_reward_can_be_pickled(trained, overrides):
     assert pickle.loads(pickle.dumps(reward))(*given) == reward(*given)
 
 
+@pytest.mark.slow
 def test_a_pickled_reward_works_in_a_new_process(trained):
     reward = PRM.from_pretrained(trained()).reward_function(splitter="line")
     code = "import pickle, sys; print(pickle.load(sys.stdin.buffer)(['P'], ['a\\nb']))"

@@ -80,6 +80,7 @@ def test_a_score_does_not_depend_on_labels(folder):
         assert prm.score_traces([Trace(PROBLEM, STEPS, labels)])[0].step_scores == expected
 
 
+@pytest.mark.slow
 def test_a_new_process_gives_the_same_scores(trained):
     folders = [str(trained(*overrides, family=family)) for family, *overrides in MODELS.values()]
     program = (

@@ -72,6 +72,7 @@ def test_grpo_takes_it_for_conversations(prm, tmp_path):
     assert trainer.state.log_history[0]["grad_norm"] > 0
 
 
+@pytest.mark.slow
 def test_the_grpo_recipe_changes_the_policy(base_model, trained, tmp_path):
     options = ["--policy", base_model("llama"), "--prm", trained(), "--steps", 2]
     many = tiny.write_jsonl(tmp_path / "many.jsonl", tiny.branching_rows(8))

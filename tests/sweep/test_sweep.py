@@ -14,7 +14,7 @@ from prmtrain.config.load import load_recipe
 from tests.support import ROOT, runs
 from tests.support.runs import PRMTRAIN, metrics, wait_until, wandb_records
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signals")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signals")]
 
 
 def write(path, **values):

@@ -20,6 +20,8 @@ from prmtrain.training.run_trainer import RunTrainer
 from tests.support import STORED, oracle, tiny
 from tests.support.runs import ONE_SGD_STEP, as_if_killed, logged, metrics, scores, weights
 
+pytestmark = pytest.mark.slow
+
 SILENT = ("train.max_steps=-1", "train.learning_rate=null")
 # Of `tiny.branching_rows`: 3.9 of a problem's 6 labels count as correct, and one of those is neutral.
 WRONG, NEUTRAL = 2.1 / 6, 1 / 6

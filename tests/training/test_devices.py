@@ -22,6 +22,8 @@ from tests.support import ROOT, runs, tiny
 from tests.support.models import sees_siblings
 from tests.support.oracle import relative_error
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 
 

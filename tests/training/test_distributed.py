@@ -12,7 +12,10 @@ from prmtrain.cli import main
 from tests.support import ROOT, from_python, oracle, runs, tiny
 from tests.support.runs import ONE_SGD_STEP, metrics, scores, weights
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is installed on Linux only")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is installed on Linux only"),
+]
 
 HEADS = ("scalar", "classifier", "label_token")
 # The wrapper, the ZeRO stage, and the share of the weights and of Adam's moments that one rank holds.

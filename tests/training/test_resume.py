@@ -20,6 +20,8 @@ from prmtrain.training.resumable import ResumableTrainer
 from tests.support import STORED, runs, tiny
 from tests.support.runs import ROOT, as_if_killed, logged, metrics, scores, wait_until, weights
 
+pytestmark = pytest.mark.slow
+
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 # Four packs, so that six steps cross an epoch.
 SHORT = ("train.max_steps=6", "train.save_steps=1", "packing.max_tokens=60", "train.packs_per_step=1")

@@ -11,6 +11,8 @@ from prmtrain import PRM, read_traces
 from tests.support import runs, tiny
 from tests.support.runs import as_if_killed, metrics, wandb_records
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def local_trackers(tmp_path, monkeypatch):

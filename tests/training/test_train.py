@@ -14,6 +14,8 @@ from prmtrain.model.load import open_model
 from tests.support import oracle, tiny
 from tests.support.runs import ONE_SGD_STEP, SOLUTION, weights
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_run_writes_its_model_recipe_and_metrics(train):
     run = train("data.eval_fraction=0.25")

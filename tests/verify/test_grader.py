@@ -17,6 +17,7 @@ print(ThreadPoolExecutor().submit(Grader().verdict, "1 + x", "x + 1").result())
 """
 
 
+@pytest.mark.slow
 def test_a_stuck_grading_ends_quietly_and_an_idle_process_stays(capfd):
     with closing(Grader(seconds=2)) as grader:
         assert grader.verdict("1 + x", "x + 1") is True
