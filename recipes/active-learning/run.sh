@@ -11,7 +11,7 @@ measure() {
 }
 
 prmtrain sft search train.output_dir=runs/active-learning-policy train.save_strategy=no
-prmtrain train quickstart train.output_dir=runs/active-learning-0
+prmtrain train quickstart train.learning_rate=1e-3 train.output_dir=runs/active-learning-0  # leaves room to improve
 model=runs/active-learning-0
 measure 0
 

@@ -13,6 +13,6 @@ train:
   output_dir: runs/quickstart
   packs_per_step: 1
   num_train_epochs: 4
-  learning_rate: 1e-3
+  learning_rate: 5e-4
   warmup_steps: 50
   save_strategy: "no"
