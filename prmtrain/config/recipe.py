@@ -144,7 +144,7 @@ class PRMSection(Section):
     squared_error needs the scalar head, and full_vocabulary the label_token head.
     """
     loss_options: dict[str, Any] | None = None
-    """Arguments for the constructor of a loss that takes some, such as {smoothing: 0.1}."""
+    """Arguments for the loss's constructor, such as {smoothing: 0.1}."""
     template: NamedOrOwnTemplate | None = None
     """The text around the steps: plain (the default), babelscape, qwen or fover.
 

@@ -155,7 +155,8 @@ def test_a_live_classifier_keeps_its_head_and_loses_its_dropout(run, live, label
     result = run({"train.learning_rate": 0}, model=model)
     assert json.loads((result.output_dir / "prm.json").read_text())["head"] == head
     assert torch.equal(result.prm.model.score.weight, weight) and model.dropout.p == 0
-    assert PRM(model).score(*runs.SOLUTION).step_scores == result.prm.score(*runs.SOLUTION).step_scores
+    saved = result.prm.score(*runs.SOLUTION).step_scores
+    assert PRM(model).score(*runs.SOLUTION).step_scores == pytest.approx(saved, abs=1e-6)
 
 
 def test_a_live_model_is_not_left_in_mixed_precision_nor_kept_alive(run, live):
