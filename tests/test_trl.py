@@ -67,12 +67,14 @@ def seen(folder):
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.slow
 def test_the_ids_the_labels_and_the_number_of_steps_are_trls(both, name):
     theirs, ours = map(seen, both(name))
     assert (ours["rows"], ours["steps"]) == (theirs["rows"], theirs["steps"])
 
 
 @pytest.mark.parametrize("name", ["plain", "lora", "bos", "cut", "bert"])
+@pytest.mark.slow
 def test_the_losses_the_evaluation_and_the_saved_weights_are_trls(both, name):
     theirs, ours = map(seen, both(name))
     assert ours["losses"] == pytest.approx(theirs["losses"], rel=1e-5) and ours["losses"][0] != ours["losses"][1]
@@ -82,6 +84,7 @@ def test_the_losses_the_evaluation_and_the_saved_weights_are_trls(both, name):
     assert files[1] - {"prm.json"} == files[0]
 
 
+@pytest.mark.slow
 def test_accumulation_does_not_change_the_loss_though_in_trl_it_does(both):
     (theirs, ours), (whole, _) = (map(seen, both(name)) for name in ("accumulated", "plain"))
     assert ours["losses"] == pytest.approx(whole["losses"], rel=1e-5)
@@ -89,6 +92,7 @@ def test_accumulation_does_not_change_the_loss_though_in_trl_it_does(both):
 
 
 @pytest.mark.parametrize("name", ["plain", "bos"])
+@pytest.mark.slow
 def test_the_saved_model_loads_in_transformers_and_scores_the_same_in_prmtrain(both, name):
     folder = both(name)[1]
     row, model = seen(folder)["rows"][1][0], hf.AutoModelForTokenClassification.from_pretrained(folder)

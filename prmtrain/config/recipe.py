@@ -186,7 +186,7 @@ class Source(Section):
     format: FormatName | None = None
     """The format of the rows, such as trl or prm800k; by default it is detected."""
     split: str | None = None
-    """The split of a Hub data set or a folder.
+    """The split of a Hub data set or a folder, or a workbook's sheet.
 
     By default `data.train` reads train, and `data.eval` reads validation or else test.
     """
@@ -197,11 +197,13 @@ class Source(Section):
     revision: str | None = None
     """The data set's branch, tag or commit on the Hub; by default the latest."""
     columns: dict[str, str] | None = None
-    """Which column holds each field, such as {problem: body, labels: verdicts}."""
+    """The column or JMESPath of each field, such as {problem: body, labels: "steps[*].ok"}."""
     step_separator: Annotated[str, Field(min_length=1), AfterValidator(_unescaped)] | None = None
     r"""The text between the steps of a solution that is one string. `\n` and `\t` stand for a line break and a tab."""
     zero_means: ZeroMeans | None = None
     """Whether the label 0 is wrong or neutral; by default the other labels decide."""
+    first_step: Literal[0, 1] | None = None
+    """The number of the first step, in a file that names its wrong steps; by default the file must show it."""
 
 
 class InMemory(Source):

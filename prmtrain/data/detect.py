@@ -10,7 +10,20 @@ from types import NoneType
 
 from prmtrain.config.recipe import Source
 from prmtrain.config.registry import FORMATS
-from prmtrain.data.fields import COMMON, LABELS, SOLUTIONS, STEPS, fold, how_to_state, only, problem_keys, spellings
+from prmtrain.data.fields import (
+    COMMON,
+    ERROR_STEPS,
+    FIRST_ERRORS,
+    LABELS,
+    SOLUTIONS,
+    STEPS,
+    FieldError,
+    fold,
+    how_to_state,
+    only,
+    problem_keys,
+    spellings,
+)
 from prmtrain.data.formats.base import Format
 from prmtrain.errors import InputError, brief, suggest
 
@@ -39,7 +52,7 @@ def all_formats() -> dict[str, type[Format]]:
 
 def known_fields() -> set[str]:
     """Return every field name that some format reads."""
-    return _ANY_FORMAT.union(*((*each.fields, *each.optional) for each in all_formats().values()))
+    return _ANY_FORMAT.union(*((*each.fields, *each.optional, *each.roles.values()) for each in all_formats().values()))
 
 
 def detect(kinds: _Kinds, source: Source, advice: str = "") -> Match:
@@ -69,9 +82,10 @@ def detect(kinds: _Kinds, source: Source, advice: str = "") -> Match:
             "to_json(orient='records', lines=True)"
         )
     if source.format is None and len(keys) < min(2, len(format.fields)):
-        raise InputError(
+        raise FieldError(
             f"no known format has the fields {brief(list(kinds))}; prmtrain's own rows have 'problem', 'steps' and "
-            f"'labels'. {how_to_state('steps' if problem_keys(names, kinds) else 'problem')}{advice}"
+            "'labels'",
+            how_to_state("steps" if problem_keys(names, kinds) else "problem") + advice,
         )
     _check(name, keys, kinds, source)
     keys = _other_keys(format, names, kinds, columns) | keys
@@ -102,6 +116,9 @@ def _match(format: type[Format], names: _Names, kinds: _Kinds, source: Source) -
             found[field] = problem_keys(names, kinds)
         elif role == "steps":
             found[field] = _step_keys(names, kinds)
+        elif role in ("first_error", "error_steps"):
+            synonyms = FIRST_ERRORS if role == "first_error" else ERROR_STEPS
+            found[field] = [key for name in synonyms for key in names.get(name, ())]
         elif role == "labels" and not (source.format and field == format.optional_labels):
             found[field] = _keys(names, kinds, LABELS, list)
     return {field: keys for field, keys in found.items() if keys}
@@ -150,15 +167,15 @@ def _check(name: str, found: _Names, kinds: _Kinds, source: Source) -> None:
         raise InputError(f"a column is stated for {unused[0]!r}, but the {name} format has no such field")
     for field in format.fields:
         if field not in found and field != format.optional_labels:
-            raise InputError(f"the field {field!r} is missing, which the {name} format needs. {how_to_state(field)}")
+            raise FieldError(f"the field {field!r} is missing, which the {name} format needs", how_to_state(field))
     labels = format.optional_labels
     if source.format is None and labels is not None and labels not in found:
         # Reading a labelled file as unlabelled would lose its labels without a word.
         stated = {*map(fold, (source.columns or {}).values())}
         for key in (key for key, kind in kinds.items() if kind is not NoneType and fold(key) not in stated):
             if fold(key).endswith(("label", "labels", "ratings")) or suggest(fold(key), [labels]):
-                raise InputError(
-                    f"the field {labels!r} is missing, but there is {key!r}. If that lists a label for each step, say "
-                    f"so with --column labels={shlex.quote(key)} or a source's `columns`; or give the format as {name} "
-                    "to read the rows unlabelled"
+                raise FieldError(
+                    f"the field {labels!r} is missing, but there is {key!r}. To read the rows unlabelled, give the "
+                    f"format as {name}",
+                    f"If it lists a label for each step, say so with --column labels={shlex.quote(key)}",
                 )

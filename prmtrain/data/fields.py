@@ -11,10 +11,13 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from prmtrain.config.recipe import Source
+from prmtrain.data.containers import backslashes
 from prmtrain.data.ledger import Ledger
+from prmtrain.data.messages import message_parts
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief, suggest
 
@@ -27,6 +30,16 @@ PROBLEMS = (*_QUESTIONS, *_PROMPTS)
 STEPS = ("steps", "solution_steps", "reasoning_steps", "completions")
 SOLUTIONS = ("solution", "response", "completion", "output")  # as one string
 LABELS = ("labels", "label", "step_labels", "process_labels", "ratings", "step_ratings")
+FIRST_ERRORS = (
+    "first_error",
+    "first_error_step",
+    "first_error_index",
+    "first_wrong_step",
+    "first_mistake",
+    "error_step",
+)
+ERROR_STEPS = ("error_steps", "wrong_steps")
+STATED_LABELS = ("labels", "label", "first_error", "error_steps", "last_label")  # the ways to state a row's labels
 
 _WORD_BREAK = re.compile(r"[\s-]+|(?<=[a-z])(?=[A-Z][a-z])")
 _ROLES = {
@@ -41,6 +54,11 @@ _LIST_AS_TEXT = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*""", re.DOTALL)
 def fold(key: str) -> str:
     """Return a key in snake case: `Gold Answer`, `goldAnswer` and `GOLD_ANSWER` all give `gold_answer`."""
     return _WORD_BREAK.sub("_", key.strip()).lower()
+
+
+def key_of(fields: Collection[str], name: str) -> str | None:
+    """Return the key that is `name`, in that letter case or else in any, or None."""
+    return name if name in fields else next((key for key in fields if fold(key) == fold(name)), None)
 
 
 def spellings(keys: Collection[str], columns: Mapping[str, str]) -> dict[str, list[str]]:
@@ -75,6 +93,14 @@ def only(name: str, keys: Sequence[str]) -> str:
     if len(keys) > 1:
         raise InputError(f"both {keys[0]!r} and {keys[1]!r} could be {name!r}. {how_to_state(name, keys[0])}")
     return keys[0]
+
+
+class FieldError(InputError):
+    """A field is missing. The general advice can give way to flags that were tried on the file."""
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(f"{cause}. {advice}" if advice else cause)
+        self.cause = cause
 
 
 def how_to_state(name: str, key: str = "NAME") -> str:
@@ -143,51 +169,78 @@ def with_problem(row: Row, ledger: Ledger) -> Row:
     return row
 
 
-def turns(messages: list[Any], name: str, ledger: Ledger) -> list[tuple[str, str]]:
-    """Return the role and text of each message. A leading system message is dropped, since a template has its own."""
-    found = [_turn(message, f"{name}[{place}]") for place, message in enumerate(messages)]
+def turns(messages: list[Any], name: str, ledger: Ledger, *, whole: bool = False) -> list[tuple[str, str]]:
+    """Return the role and text of each message. A leading system message is dropped, since a template has its own.
+
+    With `whole`, the text includes the message's reasoning and tool calls. Whatever it leaves out is counted.
+    """
+    found = [_turn(message, f"{name}[{place}]", ledger, whole) for place, message in enumerate(messages)]
     if found and found[0][0] == "system":
         ledger.drop("system_messages_dropped")
         return found[1:]
     return found
 
 
-def text_of(value: Any, name: str, role: str, ledger: Ledger) -> str:
+def text_of(value: Any, name: str, role: str, ledger: Ledger, *, whole: bool = False) -> str:
     """Return the text of a field, which is a string or a chat of one message from `role`. Errors call it `name`."""
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
+        return value[0]
     if isinstance(value, str):
         return value
     messages = [value] if isinstance(value, dict) else value
     if not (isinstance(messages, list) and messages and isinstance(messages[0], dict)):
         raise InputError(f"{name!r} must be a string, not {'null' if value is None else brief(value)}")
-    found = turns(messages, name, ledger)
+    found = turns(messages, name, ledger, whole=whole)
     if (roles := [each for each, _ in found]) != [role]:
         raise InputError(f"as chat messages, {name!r} must be one {role} message, but its roles are {brief(roles)}")
     return found[0][1]
 
 
-def _turn(message: Any, name: str) -> tuple[str, str]:
+def _turn(message: Any, name: str, ledger: Ledger, whole: bool) -> tuple[str, str]:
     fields = {str(key).lower(): value for key, value in message.items()} if isinstance(message, dict) else {}
-    role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
-    if not isinstance(role, str) or role.lower() not in _ROLES:
+    role = str(fields.get("role", fields.get("from"))).lower()
+    if role in ("tool", "function"):
+        raise InputError(f"{name} is a tool's message. No known format has those: agents' traces are not read")
+    if role not in _ROLES:
         raise InputError(f"{name} must be a message of the system, the user or the assistant, not {brief(message)}")
-    parts: list[Any] = content if isinstance(content, list) else [{"text": content}]
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-        raise InputError(f"the content of {name} must be text, not {brief(content)}")
-    return _ROLES[role.lower()], "".join(part["text"] for part in parts)
+    parts = message_parts(fields, name)
+    for kind in parts.unread:
+        ledger.unread(kind)
+    if whole:
+        return _ROLES[role], "\n\n".join(filter(None, (parts.reasoning, parts.content, *parts.calls)))
+    ledger.unread("reasoning", bool(parts.reasoning))
+    ledger.unread("tool_calls", len(parts.calls))
+    return _ROLES[role], parts.content
+
+
+def numbered_steps(solution: list[str] | str) -> list[str]:
+    """Return the steps that start at "Step 1:", "Step 2:" and so on. Without such headings, each line is a step."""
+    lines = [line for line in (solution.splitlines() if isinstance(solution, str) else solution) if line.strip()]
+    starts: list[int] = []
+    for place, line in enumerate(lines):
+        if re.match(rf"[\s#*]*Step {len(starts) + 1}\b", line):
+            starts.append(place)
+    is_code = isinstance(solution, str) and not any(lines[place].lstrip("*").startswith("Step") for place in starts)
+    if not starts or is_code:
+        return lines
+    return ["\n".join(lines[start:end]) for start, end in pairwise([0, *starts[1:], len(lines)])]
 
 
 def split_solution(text: str, separator: str | None, ledger: Ledger) -> list[str]:
     """Return the steps between the separators, without blank ones. Lines keep their indentation, which code needs."""
     if _LIST_AS_TEXT.fullmatch(text):
+        if re.search(r"\\[^\\'\"nrtux]", text.replace("\\\\", "")):
+            raise InputError(f"the list of steps {brief(text)} cannot be read: {backslashes.ADVICE}")
         raise InputError(
             f"'steps' must be a list, but it is a list written as one string, {brief(text)}, as when a CSV file is "
             "saved again as JSON or Parquet. Give the CSV file itself, or save the column as lists"
         )
     if separator is None:
-        raise InputError(
-            f"'steps' must be a list, but the solution is one string, {brief(text)}. State what separates its steps "
-            r"with --step-separator, or a source's `step_separator`, such as '\n\n'"
+        raise FieldError(
+            f"'steps' must be a list, but the solution is one string, {brief(text)}",
+            r"State what separates its steps with --step-separator, or a source's `step_separator`, such as '\n\n'",
         )
+    ledger.used.add("step_separator")
     if "\r" not in separator:
         text = text.replace("\r\n", "\n")
     pieces = text.split(separator)

@@ -7,21 +7,19 @@ number starts an extra pass over the labels of all its files. A source without n
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum, auto
 from functools import lru_cache
 from itertools import dropwhile
 from typing import Any
 
-from prmtrain.config.recipe import ZeroMeans
+from prmtrain.config.recipe import Source, ZeroMeans
+from prmtrain.data.containers.cells import items_in
 from prmtrain.data.ledger import Ledger
 from prmtrain.data.rows import Row
-from prmtrain.data.sources import Listing
 from prmtrain.errors import InputError, brief
 from prmtrain.types import PLAIN_LABELS, Label, Trace
-
-logger = logging.getLogger(__name__)
 
 # "yes", "no" and "none" are left out: they may as well answer "is there an error?".
 _WORDS: dict[str, Label] = {
@@ -44,8 +42,8 @@ _MEANINGS: dict[ZeroMeans, dict[tuple[type, Any], Label]] = {
 _STATE_IT = "Say what 0 means with --zero-means wrong or neutral, or a source's `zero_means`."
 _NO_MASK = "If -1 stands for unlabelled, write null or -100; it is otherwise read as wrong, once the scale is stated."
 
-# Returns the key of a row's labels and its value, or None if the row has no labels on the source's scale.
-_Finder = Callable[[Row], tuple[str, object] | None]
+# Reads a source again, and yields each row that has labels on its scale, with their key and their value.
+_Survey = Callable[[], Iterator[tuple[Row, str, object]]]
 
 
 class _Clue(Enum):
@@ -62,13 +60,30 @@ class _Clue(Enum):
     MINUS_ONE_AS_RATING = auto()  # -1 stands where no mask would
 
 
-class _UnclearScaleError(Exception):
-    """It is unclear what a source's numbers mean. It is no `InputError`, so that it cannot be skipped as a bad row."""
+class UnclearSourceError(Exception):
+    """It is unclear what a source's numbers mean. This is no `InputError`, so that no one skips it as a bad row."""
 
 
 def word_label(value: object) -> Label:
     """Return the label that a word or a sign stands for, or None for any other value."""
     return _WORDS.get(value.strip().lower()) if isinstance(value, str) else None
+
+
+def is_label(value: object) -> bool:
+    """Return whether a value can be one step's label."""
+    try:
+        _value(value, 0)
+    except InputError:
+        return False
+    return True
+
+
+def label_list(given: Any, steps: int | None = None) -> Any:
+    """Return labels as a list, though they were typed as text, such as "1, 0". `steps` tells "0,9" from two labels."""
+    if isinstance(given, str):
+        items = items_in(given)
+        return [item or None for item in (items[0].split(",") if len(items) == 1 and steps != 1 else items)]
+    return [given] if steps == 1 and isinstance(given, int | float) else given
 
 
 class LabelScale:
@@ -77,8 +92,8 @@ class LabelScale:
     Parse the source's rows inside `deciding()`, and call `report()` after the last.
     """
 
-    def __init__(self, listing: Listing, ledger: Ledger, find: _Finder) -> None:
-        self._listing, self._source, self._ledger, self._find = listing, listing.source, ledger, find
+    def __init__(self, source: Source, ledger: Ledger, survey: _Survey) -> None:
+        self._source, self._ledger, self._labelled_rows = source, ledger, survey
         self._zero = self._source.zero_means
         self._zeros = self._minus_ones = self._ignored = 0
 
@@ -87,11 +102,11 @@ class LabelScale:
         """Raise `InputError` for an unclear scale here, outside the code that skips bad rows."""
         try:
             yield
-        except _UnclearScaleError as error:
+        except UnclearSourceError as error:
             raise InputError(str(error)) from None
 
-    def read(self, given: list[Any]) -> list[Label]:
-        """Return one row's labels, as they were written, in the form that a `Trace` takes."""
+    def read(self, given: list[Any], usual: ZeroMeans | None = None) -> list[Label]:
+        """Return one row's labels in the form that a `Trace` takes. `usual` is what 0 means in a published data set."""
         types = {*map(type, given)}
         if types <= PLAIN_LABELS:
             return given
@@ -101,6 +116,10 @@ class LabelScale:
             values = _values(given)
             if not (numbers := [value for value in values if type(value) in (int, float)]):
                 return values
+        self._ledger.used.add("zero_means")
+        if self._zero is None and usual is not None:
+            self._ledger.count(f"zero_labels_read_as_{usual}", numbers.count(0))
+            return [_MEANINGS[usual].get((type(value), value), value) for value in values]
         if self._zero is None:
             self._zero = self._decide()
         self._zeros += numbers.count(0)
@@ -111,6 +130,7 @@ class LabelScale:
 
     def rated(self, traces: list[Trace]) -> list[Trace]:
         """Return PRM800K's traces, with the rating 0 made wrong if the user asks. Otherwise it stays neutral."""
+        self._ledger.used.add("zero_means")
         if self._source.zero_means is not None:
             self._zeros += sum(trace.labels.count("neutral") for trace in traces)
         if self._source.zero_means != "wrong":
@@ -140,11 +160,11 @@ class LabelScale:
         first, files = self._survey()
         path, warn = self._source.path, self._ledger.warn
         if reason := _why_unclear(first):
-            raise _UnclearScaleError(f"{reason} {_STATE_IT}")
+            raise UnclearSourceError(f"{reason} {_STATE_IT}")
         if _Clue.ZERO not in first:
             return "neutral" if _Clue.MINUS_ONE in first else "wrong"  # which only makes 1.0 hard or soft
         if _Clue.MINUS_ONE not in first:
-            logger.info("%s: the label 0 is read as wrong, since no label is -1.", path)
+            self._ledger.log(logging.INFO, f"{path}: the label 0 is read as wrong, since no label is -1.")
             if _Clue.OTHER_SCALE in first:
                 warn(f"0 is read as wrong, though {first[_Clue.OTHER_SCALE]} suggests another scale. {_STATE_IT}")
             return "wrong"
@@ -155,34 +175,26 @@ class LabelScale:
         return "neutral"
 
     def _survey(self) -> tuple[dict[_Clue, str], dict[str, set[_Clue]]]:
-        """Read the source again, and return where each clue first occurs and the clues of each file.
-
-        Errors are passed over, since the main reading reports them in their order.
-        """
+        """Read the source again, and return where each clue first occurs and the clues of each file."""
         first: dict[_Clue, str] = {}
         files: dict[str, set[_Clue]] = {}
-        for table in self._listing.tables:
-            with suppress(InputError):
-                for row in table.rows():
-                    clues = self._clues_in(row, _Clue.MINUS_ONE_AS_RATING not in first)
-                    if not clues <= files.setdefault(row.source, set()):
-                        files[row.source] |= clues
-                        first = dict.fromkeys(clues, row.origin) | first
+        for row, key, given in self._labelled_rows():
+            clues = _clues_in(key, label_list(given), _Clue.MINUS_ONE_AS_RATING not in first)
+            if not clues <= files.setdefault(row.source, set()):
+                files[row.source] |= clues
+                first = dict.fromkeys(clues, row.origin) | first
         return first, files
 
-    def _clues_in(self, row: Row, may_be_mask: bool) -> frozenset[_Clue]:
-        try:
-            key, given = (isinstance(row.fields, dict) and self._find(row)) or ("", None)
-            given = given if isinstance(given, list) else []
-            clues = _clues_of(frozenset(zip(map(type, given), given, strict=True)))
-        except (InputError, TypeError):  # the second is for a label that is a list or an object
-            return frozenset()
+
+def _clues_in(key: str, given: Any, may_be_mask: bool) -> frozenset[_Clue]:
+    given = given if isinstance(given, list) else [given]
+    try:
+        clues = _clues_of(frozenset(zip(map(type, given), given, strict=True)))
         if _Clue.ZERO in clues and "rating" in key.lower():
             clues |= {_Clue.RATING_OF_ZERO}
         return clues | _place_of_minus_one(given) if may_be_mask and _Clue.MINUS_ONE in clues else clues
-
-
-Scale = LabelScale
+    except (InputError, TypeError):  # the second is for a label that is a list or an object
+        return frozenset()
 
 
 def _values(given: list[Any]) -> list[Any]:
@@ -207,12 +219,17 @@ def _value(label: Any, index: int) -> Any:
     raise InputError(
         f'the label of step {index} is {brief(label)}; a label is true or false, "+" or "-", "correct", "incorrect" or '
         '"neutral", -1, a number from 0 to 1, or for an unlabelled step null or -100'
+        + (
+            ". In a list that has decimal commas, part the labels with semicolons"
+            if type(value) is int and index
+            else ""
+        )
     )
 
 
 def _number(label: Any) -> Any:
     """Return the number that a text spells, or else the label as it is."""
-    if isinstance(label, str) and (number := _NUMBER.fullmatch(label.strip().lower())):
+    if isinstance(label, str) and (number := _NUMBER.fullmatch(label.strip().lower().replace(",", "."))):
         return float(number[0]) if number["float"] else int(number[0])
     return label
 

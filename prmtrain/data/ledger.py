@@ -33,16 +33,18 @@ class Ledger:
     """Counts, warnings and rejected rows, collected while data is read and prepared.
 
     The names of counts are stored in `metrics.json` and `performance.json`, so they must not change. No code reads
-    them. `on_invalid` says whether a bad row stops the job or is set aside.
+    them. `on_invalid` says whether a bad row stops the job or is set aside. A `quiet` ledger, for a trial reading,
+    logs nothing.
     """
 
-    def __init__(self, on_invalid: OnInvalid = "error") -> None:
-        self.on_invalid = on_invalid
+    def __init__(self, on_invalid: OnInvalid = "error", *, quiet: bool = False) -> None:
+        self.on_invalid, self.is_quiet = on_invalid, quiet
         self.counts: Counter[str] = Counter()
         self.has_dropped = False
         self.warnings: list[str] = []
         self.rejects = Rejects()
         self.zero_read_as: set[ZeroMeans] = set()  # in the sources that did not say what their label 0 means
+        self.used: set[str] = set()  # the keys of a source, such as `step_separator`, that had something to act on
 
     def part(self) -> "Ledger":
         """Return a ledger for one input of this job. It counts from zero, and shares the warnings and rejects."""
@@ -59,18 +61,29 @@ class Ledger:
         self.counts[name] += number
         self.has_dropped |= number > 0
 
+    def unread(self, kind: str, number: int = 1) -> None:
+        """Record content that no model will see, such as "images", and warn of the first of each kind."""
+        if number and not self.counts[f"{kind}_not_read"]:
+            self.warn(f"The data has {kind.replace('_', ' ')}, which prmtrain does not read here. They are counted.")
+        if number:
+            self.drop(f"{kind}_not_read", number)
+
     def reject(self, name: str, reason: str, row: object = None) -> None:
         """Raise `InputError` for a bad row or, with `on_invalid="skip"`, count it under `name` and keep a copy."""
         if self.on_invalid == "error":
             raise InputError(reason) from None
         self.drop(name)
         self.rejects.add(reason, row)
-        logger.warning("Skipped: %s", reason)
+        self.log(logging.WARNING, f"Skipped: {reason}")
 
     def warn(self, message: str) -> None:
         """Log a warning about the data, and keep it so that a run which uses the cache can repeat it."""
         self.warnings.append(message)
-        logger.warning("%s", message)
+        self.log(logging.WARNING, message)
+
+    def log(self, level: int, message: str) -> None:
+        if not self.is_quiet:
+            logger.log(level, "%s", message)
 
     def describe(self) -> str:
         return describe_counts(self.counts)

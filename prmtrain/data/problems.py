@@ -12,18 +12,20 @@ from prmtrain.data.formats.marked import MARKER
 from prmtrain.data.ledger import Ledger
 from prmtrain.data.read import each_row, read_source
 from prmtrain.data.rows import Row, peek
+from prmtrain.data.shapes import SHAPE_COLUMNS
 from prmtrain.data.sources import Listing
 from prmtrain.errors import InputError
 from prmtrain.types import Trace
 from prmtrain.verify.answers import boxed
 
 PROBLEM_FIELDS = ("solution", "ground_truth")  # these may hold the answer, as the common fields may
+_PAIRS = ("chosen", "rejected", "pos", "neg")  # a preference data set is a source of problems too
 
 
 def solution_fields() -> set[str]:
     """Return the field names that mark a row as a solution. A problem may come with a chat or a value of its own."""
     fields = {name for each in all_formats().values() for name in each.fields}
-    return fields.difference(PROBLEMS, ("answer", "ground_truth", "messages", "conversations", "value"))
+    return fields.difference(PROBLEMS, ("answer", "ground_truth", "messages", "conversations", "value"), _PAIRS)
 
 
 def is_problem(fields: Mapping[str, Any], source: Source) -> bool:
@@ -32,7 +34,10 @@ def is_problem(fields: Mapping[str, Any], source: Source) -> bool:
     names = {*map(fold, fields)}.difference(map(fold, columns.values())).union(columns)
     marked = "value" in names and _has_markers(fields)  # OpenRLHF's rows
     sampled = "ground_truth" in names and any(isinstance(each, dict) and "solution" in each for each in fields.values())
-    return not names.isdisjoint(PROBLEMS) and names.isdisjoint(solution_fields()) and not (marked or sampled)
+    stepwise = {*SHAPE_COLUMNS, "step_1", "step1"}.difference(() if "solutions" in columns else ["solutions"])
+    return (
+        not names.isdisjoint(PROBLEMS) and names.isdisjoint({*solution_fields(), *stepwise}) and not (marked or sampled)
+    )
 
 
 def problem_texts(listing: Listing, ledger: Ledger) -> Iterator[str]:
@@ -48,11 +53,15 @@ def problem_texts(listing: Listing, ledger: Ledger) -> Iterator[str]:
 def _has_problem_field(fields: Mapping[str, Any]) -> bool:
     """Return whether a field holds the problem's text and nothing else.
 
-    PRM800K's `question` is an object, Math-Shepherd's `input` has the steps too, and PRMBench's solutions answer its
-    `modified_question`.
+    PRM800K's `question` is an object, Math-Shepherd's `input` and rStar-Math's `prompt` have steps too, and PRMBench's
+    solutions answer its `modified_question`.
     """
     names = spellings(fields, {})
-    if not (keys := problem_keys(names, kinds_of(fields))) or "modified_question" in names:
+    if (
+        not (keys := problem_keys(names, kinds_of(fields)))
+        or "modified_question" in names
+        or {"pos", "neg"} <= names.keys()
+    ):
         return False
     return not isinstance(fields[keys[0]], dict) and not _has_markers({key: fields[key] for key in keys})
 

@@ -5,17 +5,16 @@ A row that cannot be parsed is yielded with its error, so that the caller decide
 
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from xopen import xopen
 
-from prmtrain.data.containers import cells
 from prmtrain.data.containers.base import FETCH_AGAIN, Row
 from prmtrain.data.containers.json_text import json_rows
-from prmtrain.data.containers.table import DELIMITERS, CellReader, table_rows
+from prmtrain.data.containers.table import DELIMITERS, Columns, table_rows
 from prmtrain.errors import InputError, first_line
 from prmtrain.runtime.files import LFS_POINTER
 from prmtrain.runtime.text import as_text
@@ -26,9 +25,9 @@ _PEEKED_ROWS = 1000
 _PEEKED_BYTES = 2**16
 _ARROW = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow"}
 _PZSTD = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")  # zstd that starts with a skippable frame, which xopen does not know
+_WORKBOOK = re.compile(rb"(?s)PK\x03\x04.*(\[Content_Types\]|xl/|docProps/|opendocument)|\xd0\xcf\x11\xe0")
 # How files start that are given by mistake, and what to do about each.
 _NOT_DATA = {
-    rb"(?s)PK\x03\x04.*(\[Content_Types\]|xl/|opendocument)|\xd0\xcf\x11\xe0": "is a spreadsheet. Save it as CSV UTF-8",
     rb"(?s)PK\x03\x04|7z\xbc\xaf|.{257}ustar[\0 ]": "is an archive. Unpack it first",
     rb"\x80[\x02-\x05]": "is a pickle, which could run code and is never read. Save the data as JSONL or Parquet",
     re.escape(LFS_POINTER): "is a Git LFS pointer, not the data. Fetch it with `git lfs pull`",
@@ -42,6 +41,8 @@ _NOT_DATA = {
     ),
 }
 
+_Pick = Callable[[Sequence[str]], str]
+
 
 def peek(rows: Iterator[Row]) -> tuple[dict[str, Any], Iterator[Row]]:
     """Return the fields of the first good row, or `{}` if none comes early, and an iterator over all the rows."""
@@ -53,10 +54,8 @@ def peek(rows: Iterator[Row]) -> tuple[dict[str, Any], Iterator[Row]]:
     return {}, chain(head, rows)
 
 
-def file_rows(
-    file: Path, name: str, reader_of: Callable[[str], CellReader] = lambda _: cells.any_value
-) -> Iterator[Row]:
-    """Yield the rows of a file, which messages call `name`. `reader_of` says how each column of a CSV file is read."""
+def file_rows(file: Path, name: str, columns: Columns | None = None, pick_sheet: _Pick = min) -> Iterator[Row]:
+    """Yield the rows of a file, which messages call `name`. The last arguments are for tables and workbooks."""
     is_compressed = False
     try:
         # A stream made from the descriptor has no name, so xopen goes by the content and not by the suffix.
@@ -65,7 +64,7 @@ def file_rows(
             unpacked: Any = xopen(stored, "rb", threads=0, format="zst" if _PZSTD.match(stored.peek()) else None)
             is_compressed = unpacked is not stored
             with io.BufferedReader(unpacked, _PEEKED_BYTES) if is_compressed else stored as stream:
-                yield from _stream_rows(stream, name, reader_of, is_compressed)
+                yield from _stream_rows(stream, name, columns or Columns(), pick_sheet, is_compressed)
     except InputError:
         raise
     except UnicodeError as error:
@@ -80,7 +79,7 @@ def file_rows(
 
 
 def _stream_rows(
-    stream: io.BufferedReader, name: str, reader_of: Callable[[str], CellReader], is_compressed: bool
+    stream: io.BufferedReader, name: str, columns: Columns, pick_sheet: _Pick, is_compressed: bool
 ) -> Iterator[Row]:
     start = stream.peek()
     if kind := next((kind for magic, kind in _ARROW.items() if start.startswith(magic)), None):
@@ -89,6 +88,10 @@ def _stream_rows(
         from prmtrain.data.containers.arrow import arrow_rows
 
         return arrow_rows(stream, name, kind)
+    if _WORKBOOK.match(start[:4096]):
+        from prmtrain.data.containers.workbook import workbook_rows
+
+        return workbook_rows(io.BytesIO(stream.read()), name, columns, pick_sheet)
     text = as_text(stream, "surrogateescape")  # so that a byte which is not UTF-8 spoils only its own row
     head = start.decode(text.encoding, "replace")
     for pattern, advice in _NOT_DATA.items():
@@ -96,7 +99,7 @@ def _stream_rows(
             raise InputError(f"{name} {advice}.")
     if not re.match(r"[^\r\n]*+\r++(?!\n)", head):  # unless CR ends the first line, a CR in a cell is part of its text
         text.reconfigure(newline="\n")
-    return table_rows(text, name, reader_of) if _is_table(head, name) else json_rows(text, name)
+    return table_rows(text, name, columns) if _is_table(head, name) else json_rows(text, name)
 
 
 def _is_table(head: str, name: str) -> bool:
@@ -106,4 +109,4 @@ def _is_table(head: str, name: str) -> bool:
         return False
     if re.search(r"\.[ct]sv(\.\w+)?$", name.lower()):
         return True
-    return any(mark in first for mark in DELIMITERS) and not second.lstrip().startswith("{")
+    return any(mark in first + second for mark in DELIMITERS) and not second.lstrip().startswith("{")

@@ -16,10 +16,12 @@ from typing import IO, Any
 from prmtrain.config.recipe import InMemory, Source
 from prmtrain.data import demo_task, hub, in_memory
 from prmtrain.data.containers import cells
-from prmtrain.data.containers.table import CellReader
-from prmtrain.data.fields import PROBLEMS, SOLUTIONS, STEPS, fold
+from prmtrain.data.containers.table import CellReader, Columns
+from prmtrain.data.fields import COMMON, FIRST_ERRORS, LABELS, PROBLEMS, SOLUTIONS, STEPS, fold
 from prmtrain.data.ledger import Ledger
+from prmtrain.data.paths import with_paths
 from prmtrain.data.rows import Row, file_rows
+from prmtrain.data.shapes import under_keys
 from prmtrain.errors import InputError, suggest
 from prmtrain.runtime import launch
 from prmtrain.runtime.files import user_path
@@ -30,9 +32,14 @@ TRAINING_SPLITS = ("train",)
 VALIDATION_SPLITS = ("validation", "test")
 TEST_SPLITS = ("test", "validation")
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-_FILE_SUFFIXES = {*hub.SUFFIXES, *hub.PACKED_SUFFIXES, ".txt"}
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_FILE_SUFFIXES = {*hub.SUFFIXES, *hub.PACKED_SUFFIXES, *_WORKBOOKS, ".txt"}
 _TEXT_COLUMNS = {*PROBLEMS, *SOLUTIONS, *STEPS, "pred", "gt", "target", "ground_truth", "text", "process", "domain"}
-_TEXT_COLUMN = re.compile(r"(?!is_|has_)(\w+_)?(answer|problem|question|response|solution)")
+_TEXT_COLUMN = re.compile(
+    r"(?!is_|has_)(\w+_)?(answer|problem|question|response|solution)|step_?\d*(_text|_content)?|chosen|rejected|content"
+)
+_SCORE_COLUMN = re.compile(r"(step_|prm_|orm_)?scores?(_?\d+)?")
+_KNOWN_COLUMNS = {*_TEXT_COLUMNS, *COMMON, *LABELS, *FIRST_ERRORS}
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,7 @@ class Listing:
     source: Source
     tables: list[Table]
     unread_files: int = 0  # data files in the source's folder that belong to no split
+    needs_labels: bool = False  # whether labels that cannot be read without a flag are an error, or a warning
 
     def open(self, ledger: Ledger) -> list[Table]:
         """Return the tables, and record the files that will not be read."""
@@ -60,6 +68,18 @@ class Listing:
 
 def list_source(source: Source, default_splits: Sequence[str] = TRAINING_SPLITS) -> Listing:
     """Find a source's tables. If it names no split, the first of `default_splits` that exists is taken."""
+    listing = _list(source, default_splits)
+    return replace(listing, tables=[replace(each, rows=partial(_unnested, each, source)) for each in listing.tables])
+
+
+def _unnested(table: Table, source: Source) -> Iterator[Row]:
+    """Return a table's rows, though they are under keys, with a field for each path that the source states."""
+    columns = source.columns or {}
+    rows = under_keys(table.rows(), columns) if table.file or table.name == "stdin" else table.rows()
+    return (with_paths(row, columns.values()) for row in rows) if columns else rows
+
+
+def _list(source: Source, default_splits: Sequence[str]) -> Listing:
     if isinstance(source, InMemory):
         return Listing(source, [_memory_table(source.path, in_memory.rows_of(source, default_splits))])
     path = user_path(source.path)
@@ -71,18 +91,18 @@ def list_source(source: Source, default_splits: Sequence[str] = TRAINING_SPLITS)
     if path.is_dir() or (not path.exists() and _HUB_ID.fullmatch(source.path) and path.suffix not in _FILE_SUFFIXES):
         found = hub.load(source, path, default_splits)
         return Listing(source, _split_tables(found, source), found.unread_files)
-    return Listing(source, _file_tables(source, path))
+    return Listing(source, _file_tables(source, path, default_splits))
 
 
-def _file_tables(source: Source, path: Path) -> list[Table]:
+def _file_tables(source: Source, path: Path, default_splits: Sequence[str]) -> list[Table]:
     for key in ("split", "subset", "data_files", "revision"):
-        if getattr(source, key) is not None:
+        if getattr(source, key) is not None and not (key == "split" and path.suffix.lower() in _WORKBOOKS):
             raise InputError(f"{source.path} is a file, so it has no {key}; that is for Hub data sets and folders.")
     if source.path == STANDARD_INPUT:
         return [_pipe_table(_standard_input, "stdin", source)]
     if path.exists() and not path.is_file():
         return [_pipe_table(partial(_named_pipe, path), str(path), source)]
-    return [_file_table(file, str(file), source) for file in _files(path)]
+    return [_file_table(file, str(file), source, default_splits) for file in _files(path)]
 
 
 def _split_tables(split: hub.Split, source: Source) -> list[Table]:
@@ -99,8 +119,11 @@ def _split_tables(split: hub.Split, source: Source) -> list[Table]:
     return [Table(split.name, rows)]
 
 
-def _file_table(file: Path, name: str, source: Source) -> Table:
-    return Table(name, partial(file_rows, file, name, partial(_cell_reader, source)), file)
+def _file_table(file: Path, name: str, source: Source, default_splits: Sequence[str] = ()) -> Table:
+    columns = Columns(partial(_cell_reader, source), partial(_is_known, source))
+    return Table(
+        name, partial(file_rows, file, name, columns, lambda sheets: hub.pick(source, sheets, default_splits)), file
+    )
 
 
 def _memory_table(name: str, rows: Callable[[], Iterable[Any]]) -> Table:
@@ -150,7 +173,18 @@ def _cell_reader(source: Source, column: str) -> CellReader:
     stated = (name for name, given in (source.columns or {}).items() if fold(given) == fold(column))
     if (name := next(stated, fold(column))) == "id":
         return cells.id_value
+    if _SCORE_COLUMN.fullmatch(name):
+        return cells.score_value
     return cells.text_value if name in _TEXT_COLUMNS or _TEXT_COLUMN.fullmatch(name) else cells.any_value
+
+
+def _is_known(source: Source, column: str) -> bool:
+    name = fold(column)
+    return (
+        name in _KNOWN_COLUMNS
+        or name in map(fold, (source.columns or {}).values())
+        or bool(_TEXT_COLUMN.fullmatch(name))
+    )
 
 
 def _files(path: Path) -> list[Path]:

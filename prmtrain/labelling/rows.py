@@ -10,10 +10,10 @@ from prmtrain.config.recipe import Source
 from prmtrain.data.fields import PROBLEMS, Names, fold, split_solution, with_problem
 from prmtrain.data.formats.base import answer_text, get, get_integer, outcome
 from prmtrain.data.in_memory import Data, as_sources
-from prmtrain.data.labels import Scale
+from prmtrain.data.labels import LabelScale
 from prmtrain.data.ledger import Ledger
 from prmtrain.data.problems import row_id
-from prmtrain.data.read import each_row, read_source
+from prmtrain.data.read import each_row, read_source, surveyed
 from prmtrain.data.rows import Row
 from prmtrain.data.sources import Listing, list_source
 from prmtrain.errors import InputError
@@ -84,8 +84,8 @@ def protect(output: str | None, inputs: Iterable[str | Path]) -> None:
 
 def refuse_row_options(source: Source, given: str) -> None:
     """Refuse the options that say how to read rows, since the `given` input has none."""
-    for flag in ("split", "subset", "column", "step-separator", "zero-means"):
-        if getattr(source, "columns" if flag == "column" else flag.replace("-", "_")):
+    for flag in ("split", "subset", "column", "step-separator", "zero-means", "first-step"):
+        if getattr(source, "columns" if flag == "column" else flag.replace("-", "_")) is not None:
             raise InputError(f"--{flag} is for rows of data, and has no effect with {given}.")
 
 
@@ -109,11 +109,13 @@ def parse_rows(listing: Listing, parse: Callable[[Row], T], own: Collection[str]
     stepwise = "steps" in own
     names = Names(source, ledger, (*own, *_LABELS_OF, *_LABELS_OF.values()) if stepwise else own)
 
-    def given_labels(row: Row) -> tuple[str, object] | None:
+    def given_labels(row: Row) -> tuple[Row, str, object] | None:
         fields = names.standard(row).fields
-        return (_LABELS_OF[key], fields.get(_LABELS_OF[key])) if (key := _steps_key(fields)) else None
+        return (row, _LABELS_OF[key], fields.get(_LABELS_OF[key])) if (key := _steps_key(fields)) else None
 
-    scale = Scale(listing, ledger, given_labels)
+    scale = LabelScale(
+        source, ledger, lambda: (each for table in listing.tables for each in surveyed(table, given_labels))
+    )
 
     def standard(row: Row) -> Row:
         row = names.standard(row)

@@ -158,7 +158,7 @@ def test_a_system_message_and_a_solution_that_is_not_parted_are_counted(cli, tmp
     row = {"prompt": [{"role": "system", "content": "Be brief."}, *USER], "solution": "ab", "is_correct": True}
     run = cli("convert", write_jsonl(tmp_path / "rows.jsonl", [row]), "--step-separator", r"\n")
     assert [(row["problem"], row["steps"]) for row in parse_jsonl(run.out)] == [("Q", ["ab"])]
-    assert "system messages dropped: 1, solutions without the separator: 1" in run.err
+    assert "solutions without the separator: 1, system messages dropped: 1" in run.err
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_a_system_message_and_a_solution_that_is_not_parted_are_counted(cli, tmp
         ({"problem": "Q", "steps": AB, "step_labels": [1, 1], "label": 1}, {}, "contradicts 'step_labels'"),
         ({"question": "Q", "steps": AB, "step_labels": [1, 0], "label": 0}, {}, "contradicts 'step_labels'"),
         ({"question": "Q", "steps": AB, "ratings": ["+", "-"], "label": -1}, {}, "contradicts 'ratings'"),
-        ({"problem": "Q", "steps": AB, "labels": "+-"}, {}, "'labels' must be a list"),
+        ({"problem": "Q", "steps": AB, "labels": "+-"}, {}, r"step 0 is '\+-'"),
         ({"problem": "Q", "steps": AB, "step_labels": "+-"}, {}, "there is 'step_labels'"),
         ({"problem": "Q", "solution": "a|b", "label": 1}, {"step_separator": "|"}, "there is 'label'"),
         ({"problem": "Q", "steps": "a|b|c", "labels": LABELS}, {"step_separator": "|"}, "3 steps but 2 labels"),
@@ -181,7 +181,7 @@ def test_a_system_message_and_a_solution_that_is_not_parted_are_counted(cli, tmp
         ({"instruction": "Add", "input": "1, 2", "steps": AB}, {}, "both 'instruction' and 'input' could be 'problem'"),
         ({"problem": "Q", "steps": AB, "Labels": LABELS, "LABELS": LABELS}, {}, "both 'Labels' and 'LABELS'"),
         ({"prompt": chat("Q", "A", "Q2"), "completions": AB}, {}, "must be one user message"),
-        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}], "completions": AB}, {}, "must be text"),
+        ({"prompt": [{"role": "user", "content": [{"type": "text"}]}], "completions": AB}, {}, "must be text"),
         (
             {"body": "Q", "steps": AB},
             {"columns": {"problem": "bdy"}},

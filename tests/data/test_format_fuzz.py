@@ -23,12 +23,20 @@ ROUNDS = 250
 _NUMBERS = [0, 1, -1, 2, -100, 0.5, 1.0, 10**400, float("nan"), float("inf")]
 _TEXTS = ["", " ", "+", "0", "ки", "a ки b", "Step 1:", "?", "\n\n", "a|b", "\ud800", "user", "# Answer"]
 VALUES = [None, True, False, *_NUMBERS, *_TEXTS, [], {}, [[]], [{}], [None], ["a"], [0, -1], chat("Q"), chat("Q", "+")]
-KEYS = sorted({*known_fields(), *LABELS, *PROBLEMS, *SOLUTIONS, *STEPS, ""})
+KEYS = sorted({*known_fields(), *LABELS, *PROBLEMS, *SOLUTIONS, *STEPS, "", "step", "step_1", "step_number"})
 OPTIONS = {
     "step_separator": ["|", "\n"],
     "zero_means": ["wrong", "neutral"],
     "format": list(SAMPLES),
-    "columns": [{"problem": "question"}, {"labels": "label"}, {"steps": "process"}, {"solution": "input"}],
+    "columns": [
+        {"problem": "question"},
+        {"labels": "label"},
+        {"steps": "process"},
+        {"solution": "input"},
+        {"solutions": "steps"},
+        {"steps": "numbered(steps)"},
+    ],
+    "first_step": [0, 1],
 }
 
 
@@ -63,11 +71,11 @@ def test_a_damaged_row_gives_traces_or_an_input_error(name):
         if rng.random() < 0.2:
             options["format"] = name
         listing = Listing(Source(path="rows", **options), [Table("rows", rows.__iter__)])
-        with suppress(InputError):
-            for trace in read_source(listing, Ledger()):
+        with suppress(InputError):  # a quiet ledger spares the search for flags
+            for trace in read_source(listing, Ledger(quiet=rng.random() > 0.05)):
                 json.dumps(trace.to_dict())
             read += 1
         for reader in (read_solutions, rollout_items):
             with suppress(InputError):
-                list(reader(listing, Ledger()))
+                list(reader(listing, Ledger(quiet=True)))
     assert 0 < read < ROUNDS

@@ -98,7 +98,7 @@ def test_an_unclear_scale_cannot_be_skipped_but_can_be_stated(labels, given, key
         ([[1, 0, 0]], [], ["0 is read as wrong, since no label is -1", "zero labels read as wrong: 2"]),
         ([[1, 0], [-1, -100]], [], ["since -1 occurs", "line 2", "read as neutral: 1", "read as unlabelled: 1"]),
         ([[1, 0, -1]], ["--zero-means", "wrong"], ["both 0 and -1 are read as wrong", "stated as wrong: 1"]),
-        ([[True]], ["--zero-means", "wrong"], ["no label there is a 0"]),
+        ([[1]], ["--zero-means", "wrong"], ["no label there is a 0"]),
         ([[1, 0], [2, 0]], ["--on-invalid", "skip"], ["line 2 suggests another scale"]),
         ([[1.0, 0.0], [-1.0, float("nan")]], ["--on-invalid", "skip"], ["line 2 suggests another scale"]),
     ],

@@ -112,6 +112,7 @@ def test_a_recipe_trains(home, name):
     assert all(0 < score < 1 for score in scores(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "solutions"), [("hgs-sft", 6), ("quickstart-sft", 3000)])
 def test_an_sft_recipe_trains(home, name, solutions):
     assert len(SFT_RECIPES) == 2

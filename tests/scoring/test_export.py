@@ -78,6 +78,7 @@ def test_an_export_scores_the_same_with_and_without_prmtrain(exported, name):
 
 
 @pytest.mark.parametrize("name", ["classifier", "label_token", "qlora", "skywork"])
+@pytest.mark.slow
 def test_the_layout_is_the_one_that_vllm_loads(exported, name):
     config = json.loads((exported[0] / name / "config.json").read_text())
     tensors = load_file(exported[0] / name / "model.safetensors")

@@ -20,6 +20,7 @@ def _level(text, rating):
 
 AB, RIGHT_WRONG = ["a", "b"], [(("a", "b"), (True, False))]
 _UNLABELLED, _SOFT = [(("a", "b"), (None, None))], [(("a", "b"), (0.5, 0.0))]
+_PAIR = [(("a", "b"), (None, True)), (("a", "c"), (None, False))]
 FOVER_OPENING = "** Problem **\nQ?\n\n** Task **\nJudge.\n\n** Sotluion **\n"
 
 SAMPLES = {
@@ -42,6 +43,14 @@ SAMPLES = {
     "math_shepherd": ({"input": "Q? Step 1: a ки\nStep 2: b ки", "label": "Q? Step 1: a +\nStep 2: b -"}, RIGHT_WRONG),
     "bigbench_mistake": ({"input": "Q?", "steps": AB, "mistake_index": 1, "target": "1"}, RIGHT_WRONG),
     "prmbench": ({"modified_question": "Q?", "modified_process": AB, "error_steps": [2]}, RIGHT_WRONG),
+    "first_error": ({"problem": "Q?", "steps": AB, "first_error": "b"}, RIGHT_WRONG),
+    "error_steps": ({"problem": "Q?", "steps": AB, "error_steps": [2]}, RIGHT_WRONG),
+    "last_label": ({"problem": "Q?", "steps": AB, "last_label": "-"}, [(("a", "b"), (None, False))]),
+    "step_dpo": ({"prompt": "Q?", "initial_reason_steps": "a", "chosen": "b", "rejected": "c"}, _PAIR),
+    "rstar_pairs": (
+        {"prompt": "<|user|>:\nQ?\n<|assistant|>:a", "pos": "b", "neg": "c"},
+        _PAIR,
+    ),
     "search_and_learn": ({"problem": "Q?", "completions": ["a\n\nb"], "scores": [[0.9, 0.1]]}, _UNLABELLED),
     "qwen_samples": (
         {"question": "Q?", "response": ["a\n\nb"], "pred": ["2"], "score": [False], "gt": "1"},

@@ -1,7 +1,9 @@
 """The arguments that the commands which read traces have in common."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from itertools import chain
 from typing import Any, get_args
 
 from prmtrain.config.load import load_recipe
@@ -9,8 +11,16 @@ from prmtrain.config.recipe import OnInvalid, Recipe, Source, ZeroMeans
 from prmtrain.config.registry import FORMATS
 from prmtrain.config.section import validate
 from prmtrain.data.ledger import Ledger, keeping_rejects, rejects_path
+from prmtrain.data.read import read_source
+from prmtrain.data.sources import Listing
 from prmtrain.errors import InputError
 from prmtrain.runtime.files import same_path
+
+_IDLE_IF = {
+    "step_separator": "no solution in the data is one string. To state a TRL model's, use --model-separator",
+    "zero_means": "no label in the data is a number",
+    "first_step": "no field is read as the number of a wrong step. State one with --column first_error=NAME",
+}
 
 
 def add_input_arguments(parser: ArgumentParser, keys: tuple[str, ...]) -> None:
@@ -20,7 +30,7 @@ def add_input_arguments(parser: ArgumentParser, keys: tuple[str, ...]) -> None:
         "overrides", nargs="*", default=[], metavar="KEY=VALUE", help=f"recipe keys under: {', '.join(keys)}"
     )
     parser.add_argument("--format", choices=FORMATS.names(), help="the input's format (default: detected)")
-    parser.add_argument("--split", help="the split of a Hub data set (default: train, or the only one)")
+    parser.add_argument("--split", help="a data set's split, or a workbook's sheet (default: train, or the only one)")
     parser.add_argument("--subset", help="the subset (configuration) of a Hub data set")
     add_bad_row_arguments(parser)
     add_field_arguments(parser)
@@ -61,9 +71,21 @@ def input_settings(arguments: Namespace, recipe_name: str | None = None) -> Reci
 
 def add_field_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("fields and labels").add_argument
-    add("--column", action="append", default=[], metavar="OURS=THEIRS", help="such as problem=body; may be repeated")
+    add(
+        "--column",
+        action="append",
+        default=[],
+        metavar="OURS=THEIRS",
+        help="a name or a JMESPath, such as problem=task.body; may be repeated",
+    )
     add("--step-separator", metavar="TEXT", help=r"what parts the steps of a solution in one string, such as '\n\n'")
     add("--zero-means", choices=get_args(ZeroMeans), help="the label 0 (default: neutral if any label is -1)")
+    add(
+        "--first-step",
+        type=int,
+        choices=(0, 1),
+        help="where the numbers of wrong steps start (default: as the file shows)",
+    )
 
 
 def field_options(arguments: Namespace) -> dict[str, Any]:
@@ -75,4 +97,18 @@ def field_options(arguments: Namespace) -> dict[str, Any]:
             raise InputError(f"--column {stated} must be OURS=THEIRS, such as problem=body.")
         if columns.setdefault(ours, theirs) != theirs:
             raise InputError(f"--column states {ours!r} twice.")
-    return {"columns": columns or None, "step_separator": arguments.step_separator, "zero_means": arguments.zero_means}
+    return {"columns": columns or None} | {key: getattr(arguments, key) for key in _IDLE_IF}
+
+
+def require_effect(listings: Sequence[Listing]) -> None:
+    """Raise `InputError` for a flag that has nothing to act on in any input. Reading stops when each has acted."""
+    idle = {key for key in _IDLE_IF for each in listings if getattr(each.source, key) is not None}
+    ledger = Ledger("skip", quiet=True)
+    try:
+        for _ in chain.from_iterable(read_source(each, ledger) for each in listings) if idle else ():
+            if idle <= ledger.used:
+                return
+    except InputError:  # the command's own reading reports it
+        return
+    for key in sorted(idle - ledger.used) if not ledger.counts["invalid_rows_skipped"] else ():
+        raise InputError(f"--{key.replace('_', '-')} has no effect, since {_IDLE_IF[key]}.")

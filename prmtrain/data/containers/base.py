@@ -1,6 +1,6 @@
 """The row that every container yields, the limit on its size, and the messages that the containers share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 MOST_ROW_CHARACTERS = 2**26  # so that a damaged text file cannot take all the memory
@@ -22,6 +22,8 @@ class Row:
         unit: What `number` counts: "line" or "row".
         item: Its place in a JSON array or a CSV file, from 1, since there a row may take several lines.
         error: Why the row could not be parsed. Such a row has its `text`, and no `fields`.
+        part: Which part of that line or row it is, if that holds several, such as "q1/0".
+        notes: The names of the ledger's counts to raise for it, one for each thing that was changed or left out.
     """
 
     fields: Any
@@ -30,17 +32,24 @@ class Row:
     unit: str = "line"
     item: int | None = None
     error: str | None = None
-    text: str | None = None
+    text: Any = None
+    part: str = ""
+    notes: tuple[str, ...] = ()
 
     @property
     def origin(self) -> str:
         """The row's place, as messages name it."""
-        return f"{self.source}, {self.unit} {self.number}{f' (row {self.item})' if self.item else ''}"
+        item, part = f" (row {self.item})" if self.item else "", f", part {self.part}" if self.part else ""
+        return f"{self.source}, {self.unit} {self.number}{item}{part}"
 
     @property
     def default_id(self) -> str:
         """The id of a row that has none, such as "train.jsonl:7". Stored outputs refer to it."""
-        return f"{self.source.rpartition('/')[2]}:{self.item or self.number}"
+        return f"{self.source.rpartition('/')[2]}:{self.item or self.number}{self.part and f'/{self.part}'}"
+
+    def refused(self, error: str) -> "Row":
+        """Return this row as a bad one. Its fields are kept as its `text`, for the rejects file."""
+        return replace(self, fields=None, error=error, text=self.fields)
 
 
 def bad_row(text: str, error: str, source: str, number: int, item: int | None = None) -> Row:

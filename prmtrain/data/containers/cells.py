@@ -21,7 +21,7 @@ _TOKEN = re.compile(
     rf"""(?:array|np\.\w++)\( | (?:,\s*+dtype=(?:\w++|'[<>|\w]++'))?\)  # numpy's wrappers, which are left out
     | ( '(?:[^'\\\r\n\0]++|{_ESCAPE})*+' | "(?:[^"\\\r\n\0]++|{_ESCAPE})*+"
       | [-+]?[0-9]{{1,99}}+(?:\.[0-9]*+)?(?:[eE][-+]?[0-9]++)?(?![-+.\w])
-      | np\.(?:True|False)_ | -?[A-Za-z]++ | \.\.\. | [][{{}},:] )
+      | np\.(?:True|False)_ | -?[A-Za-z]++ | \.\.\. | [][{{}},;:] )
     | (\S.*)  # anything else""",
     re.VERBOSE | re.DOTALL,
 )
@@ -43,6 +43,23 @@ def text_value(cell: str) -> Any:
     return _list_or_object(cell) if _STARTS_WITH_TEXT.match(cell) else cell or None
 
 
+def score_value(cell: str) -> Any:
+    """Read a cell in a column of scores, which may have decimal commas: `0,35` or `[0,9; 0,1]`."""
+    if isinstance(value := any_value(cell), str) and re.search(r"\d,\d", cell):
+        scores = [any_value(item.replace(",", ".")) for item in items_in(cell)]
+        if all(isinstance(score, int | float) for score in scores):
+            return scores if cell.lstrip().startswith("[") or len(scores) > 1 else scores[0]
+    return value
+
+
+def items_in(text: str) -> list[str]:
+    """Return the items of a list that was typed by hand. Beside another separator, a comma is a decimal mark."""
+    text = text.strip().removeprefix("[").removesuffix("]").strip()
+    separator = next((each for each in (r"[;|\n]", r",\s", r"\s+") if re.search(each, text)), ",")
+    items = [text] if re.fullmatch(r"-?\d+,\d+", text) else re.split(separator, text)
+    return [item.strip(" \t\r'\"") for item in items]
+
+
 def id_value(cell: str) -> Any:
     """Read a cell in a column of ids. `7` is a number, but `007` and `1.10` stay text."""
     return int(cell) if re.fullmatch(r"0|[1-9][0-9]{0,17}", cell) else cell or None
@@ -60,10 +77,10 @@ def _list_or_object(cell: str) -> Any:
 def _as_json(cell: str) -> str:
     """Rewrite what Python or numpy printed as JSON, with the commas that numpy leaves out. Return "" if it is not."""
     found = _TOKEN.findall(cell)
-    if found[-1][1]:
+    if found[-1][1] or {",", ";"} <= {token for token, _ in found}:  # in `[0,5;0,7]`, commas are decimal marks
         return ""
     tokens: list[str] = []  # with a space wherever a comma is missing
-    for before, token in pairwise([",", *(token for token, _ in found if token)]):
+    for before, token in pairwise([",", *("," if token == ";" else token for token, _ in found if token)]):
         tokens += [token] if before in "[{,:" or token in "]},:" else [" ", token]
     if any({before, after} == {",", " "} for before, after in zip(tokens, tokens[2:], strict=False)):
         return ""  # in `[0,5 0,7]`, the commas may be decimal marks

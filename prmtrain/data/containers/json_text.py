@@ -13,6 +13,7 @@ from typing import IO, Any
 
 import jiter
 
+from prmtrain.data.containers import backslashes
 from prmtrain.data.containers.base import CUT_OFF, FETCH_AGAIN, MOST_ROW_CHARACTERS, NOT_UTF8, TOO_LARGE, Row, bad_row
 from prmtrain.errors import InputError, brief
 
@@ -67,6 +68,8 @@ def _explained(message: str, text: str) -> InputError:
         message = f"a second object starts at column {message.split()[-1]}. Put each on a line of its own"
     elif message.startswith("EOF"):
         message = _ENDS_EARLY
+    elif message.startswith("invalid escape"):
+        message = f"at column {message.split()[-1]}, {backslashes.ADVICE}"
     return NotJSONError(f"not valid JSON: {message}")
 
 
@@ -90,7 +93,8 @@ def _row(text: str, name: str, number: int, item: int | None = None) -> Row:
     if len(text) > MOST_ROW_CHARACTERS:
         return bad_row(text[:_SHOWN], TOO_LARGE, name, number, item)
     try:
-        return Row(parse(text), name, number, "line", item)
+        fields, restored = backslashes.restored(parse(text), text)
+        return Row(fields, name, number, "line", item, notes=(backslashes.RESTORED,) * restored)
     except InputError as error:
         return bad_row(text, str(error), name, number, item)
 
@@ -113,7 +117,8 @@ def _document_rows(stream: IO[str], name: str, text: str, line: int) -> Iterator
             if ended or not is_cut:
                 line += text.count("\n", at, error.pos)
                 cause = CUT_OFF if is_cut else f"{error.msg.removesuffix(' at')} at {brief(text[error.pos :][:25])}"
-                raise InputError(f"{name}, line {line}: not valid JSON: {cause}.") from None
+                advice = f": {backslashes.ADVICE}" if error.msg.startswith("Invalid \\") and not is_cut else ""
+                raise InputError(f"{name}, line {line}: not valid JSON: {cause}{advice}.") from None
             start = end = len(text)
         if not ended and _UNFINISHED_WORD.fullmatch(text, end):  # the row may go on in the next block
             if len(text) - at > MOST_ROW_CHARACTERS:

@@ -10,9 +10,10 @@ from typing import Any, ClassVar
 from prmtrain.config.recipe import Source
 from prmtrain.config.registry import FORMATS
 from prmtrain.data.fields import COMMON, fold, split_solution, text_of
-from prmtrain.data.labels import LabelScale, word_label
+from prmtrain.data.labels import LabelScale, label_list, word_label
 from prmtrain.data.ledger import Ledger
 from prmtrain.data.rows import Row
+from prmtrain.data.step_numbers import Numbering
 from prmtrain.errors import InputError, brief
 from prmtrain.types import Label, Trace
 
@@ -49,9 +50,10 @@ class Format:
         roles: Which of `fields` are the "problem", the "steps" and the "labels". Those may come under common synonyms.
         label_field: The one of `fields` that `labels` reads.
         optional_labels: The one of `fields` that unlabelled rows lack.
-        source: The source that is being read. It is set before the first row, as are the next two.
+        source: The source that is being read. It is set before the first row, as are the next three.
         ledger: Where to count whatever the format leaves out or changes, with `ledger.drop("name_of_count")`.
         scale: What numbers mean as labels in this source.
+        numbering: Whether this source counts its steps from 0 or from 1.
     """
 
     name: ClassVar[str]
@@ -67,6 +69,7 @@ class Format:
     source: Source
     ledger: Ledger
     scale: LabelScale
+    numbering: Numbering
     _not_extra: ClassVar[set[str]]
 
     def __init_subclass__(cls) -> None:
@@ -106,16 +109,21 @@ class Format:
         if type(steps) is not list:
             raise InputError(f"{key!r} must be a list, not {'null' if steps is None else brief(steps)}")
         if steps and type(steps[0]) in (dict, list):
-            return [text_of(step, f"{key}[{place}]", "assistant", self.ledger) for place, step in enumerate(steps)]
+            return [
+                text_of(step, f"{key}[{at}]", "assistant", self.ledger, whole=True) for at, step in enumerate(steps)
+            ]
         return steps
 
-    def labels(self, row: Row) -> Sequence[Label]:
-        """Return the list in `label_field` as labels. It may hold booleans, words such as "correct", or numbers."""
+    def labels(self, row: Row, steps: int | None = None) -> Sequence[Label]:
+        """Return the list in `label_field` as labels. It may hold booleans, words such as "correct", or numbers.
+
+        If `steps` is 1, the label needs no list around it.
+        """
         if self.label_field is None:
             raise TypeError(f"{type(self).__name__} calls `labels`, so it must set `label_field` to one of its fields.")
-        if type(given := row.fields.get(self.label_field)) is not list:
+        if type(given := label_list(row.fields.get(self.label_field), steps)) is not list:
             given = get(row.fields, self.label_field, list, optional=self.label_field == self.optional_labels)
-        return () if given is None else self.scale.read(given)
+        return () if given is None else self.scale.read(given, self.source.zero_means)
 
     def trace(
         self, row: Row, problem: str, steps: Sequence[str], labels: Sequence[Label] = (), *, correct: bool | None = None

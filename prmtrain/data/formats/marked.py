@@ -49,6 +49,7 @@ class _MarkedFormat(Format):
         """Return the steps in the field `key`, and their labels. Text after the last marker is a step too."""
         text, given = get(row.fields, key, str), get(row.fields, str(self.label_field), list)
         marker = self.source.step_separator or marker
+        self.ledger.used.add("step_separator")
         parts = _MARKER.split(text) if marker == MARKER else text.split(marker)
         markers = len(parts) - 1
         if not parts[-1].strip():

@@ -97,7 +97,11 @@ class GSM8KSolutionsFormat(_ManyFormat):
 
     @classmethod
     def fits(cls, own: Mapping[str, type], row: Mapping[str, type]) -> bool:
-        return dict in row.values() and not any(row[key] is list and fold(key) in STEP_LISTS for key in row)
+        return (
+            own["ground_truth"] is not dict
+            and dict in row.values()
+            and not any(row[key] is list and fold(key) in STEP_LISTS for key in row)
+        )
 
     def read(self, row: Row) -> list[Trace]:
         gold, traces = _after_a(get(row.fields, "ground_truth", str)), []

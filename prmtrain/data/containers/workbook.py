@@ -1,0 +1,44 @@
+"""A sheet of an Excel or OpenDocument workbook. Its cells become text, and are then read as a CSV file's are."""
+
+import datetime
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any
+
+from python_calamine import CalamineError, CalamineWorkbook
+
+from prmtrain.data.containers.base import FETCH_AGAIN, Row
+from prmtrain.data.containers.table import Columns, Record, record_rows
+from prmtrain.errors import InputError, first_line
+
+_FULL_CELL = 32_767  # characters; Excel cuts off the rest
+
+
+def workbook_rows(
+    stream: IO[bytes], name: str, columns: Columns, pick: Callable[[Sequence[str]], str]
+) -> Iterator[Row]:
+    """Yield the rows of the sheet that `pick` chooses from those that are not empty."""
+    try:
+        book = CalamineWorkbook.from_filelike(stream)
+        sheets = {title: sheet for title in book.sheet_names if (sheet := book.get_sheet_by_name(title)).height}
+    except CalamineError as error:
+        raise InputError(f"{name} is a damaged or locked workbook ({first_line(error)}). {FETCH_AGAIN}.") from None
+    if not sheets:
+        return
+    sheet = sheets[pick(list(sheets))]
+    grid: list[list[Any]] = sheet.to_python(skip_empty_area=False)
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+        for cells in grid[top + 1 : bottom + 1]:  # a cell that spans rows belongs to each
+            cells[left : left + 1] = grid[top][left : left + 1]
+    records = (_record(number, cells) for number, cells in enumerate(grid, 1))
+    yield from record_rows((each for each in records if any(map(str.strip, each.cells))), name, columns, "row")
+
+
+def _record(number: int, cells: list[Any]) -> Record:
+    texts = [f"{cell:.15g}" if isinstance(cell, float) else str(cell) for cell in cells]  # as Excel shows numbers
+    faults = {}
+    for place, cell in enumerate(cells):
+        if isinstance(cell, datetime.date | datetime.time | datetime.timedelta):
+            faults[place] = f"the spreadsheet made a date or time of the cell ({cell}). Type it again as text"
+        elif len(texts[place]) == _FULL_CELL:
+            faults[place] = f"the text was cut off at a cell's limit of {_FULL_CELL:,} characters. Use CSV or JSON"
+    return Record(number, "\t".join(texts) + "\n", texts, faults)
