@@ -23,16 +23,21 @@ _PROBLEM = re.compile("|".join((*PROBLEMS, "task", "src", "source")))
 _REFERENCE = re.compile("truth|gold|target|answer|^tools|^messages")
 _ERROR = re.compile("error|mistake|wrong")
 _OUTCOME = re.compile("correct|outcome|^label$")
-_SAMPLES = re.compile("pred|sample|generation|solutions|outputs|candidates")
+_SAMPLES = re.compile("pred|sample|responses|generation|solutions|outputs|candidates")
 _NUMBER = re.compile(r"step|index|idx|position|order|turn|^(n|no|nr|k)$")
 
 _Option = dict[str, Any]  # stated columns by our name, and a source's other keys with "--" before them
 
 
-def working_flags(fields: dict[str, Any], source: Source, read: Callable[[Source], list[Trace]]) -> str | None:
-    """Return a sentence that names flags with which `read` succeeds, or None. Flags that give labels are preferred."""
-    unlabelled = None
-    for option in islice(_options(dict(_leaves(fields))), _MOST_TRIES):
+def working_flags(
+    fields: dict[str, Any], source: Source, read: Callable[[Source], list[Trace]], *, for_labels: bool = False
+) -> str | None:
+    """Return a sentence that names flags with which `read` succeeds, or None. Flags that give labels are preferred.
+
+    `for_labels` is for a file that reads already, but without labels. Only flags that give it some are returned.
+    """
+    unlabelled, values = None, dict(_leaves(fields))
+    for option in islice(_label_options(values) if for_labels else _options(values), _MOST_TRIES):
         columns = {ours: path for ours, path in option.items() if not ours.startswith("--")}
         stated = (source.columns or {}).items()
         kept = {ours: path for ours, path in stated if ours not in columns and path not in columns.values()}
@@ -45,11 +50,16 @@ def working_flags(fields: dict[str, Any], source: Source, read: Callable[[Source
             with suppress(InputError):
                 traces = read(source.model_copy(update=keys | {"first_step": start}))
                 sentence = _sentence(option, replaced, traces[0], asks=start != source.first_step)
-                if any(label is not None for trace in traces for label in trace.labels):
+                telling = [trace for trace in traces if len(trace.steps) > 1 or not for_labels]
+                if any(label is not None for trace in telling for label in trace.labels):
                     return sentence
                 unlabelled = unlabelled or sentence
                 break
-    return unlabelled
+    return None if for_labels else unlabelled
+
+
+def _label_options(values: Mapping[str, Any]) -> Iterator[_Option]:
+    return (each for path in values if "score" not in fold(path) for each in _as_labels(path, values[path]))
 
 
 def _options(values: Mapping[str, Any]) -> Iterator[_Option]:
@@ -59,8 +69,11 @@ def _options(values: Mapping[str, Any]) -> Iterator[_Option]:
     texts.sort(key=lambda path: not _PROBLEM.search(fold(path)))
     problems = [{}, *({"problem": path} for path in texts[:3])]
     solutions = [{}, *islice((each for path in by_size for each in _as_steps(path, values)), 12)]
-    labels = [{}, *islice((each for path in values for each in _as_labels(path, values[path])), 7)]
+    labels = [{}, *islice(_label_options(values), 7)]
     yield from ({"input": path} for path in texts if MARKER in values[path])
+    if {"chosen", "rejected"} <= values.keys():
+        yield from ({"prefix": path} for path in by_size if "step" in fold(path) or "prefix" in fold(path))
+        yield {"pos": "chosen", "neg": "rejected"}
     yield from filter(None, (a | b | c for a, b, c in product(problems, solutions, labels) if _is_distinct(a, b, c)))
 
 
@@ -93,6 +106,8 @@ def _leaves(fields: Mapping[str, Any], above: str = "", depth: int = 3) -> Itera
         if not (depth and _is_nested(value)):
             yield path, value
         elif isinstance(value, dict):
+            if all(key[-1:].isdigit() for key in value):
+                yield f"{path}.*", list(value.values())
             yield from _leaves(value, f"{path}.", depth - 1)
         else:
             yield from _leaves({name: [each.get(name) for each in value] for name in value[0]}, f"{path}[*].", 0)
@@ -117,8 +132,13 @@ def _as_steps(path: str, values: Mapping[str, Any]) -> Iterator[_Option]:
         and isinstance(_single(value[:1]), str | list)
         and not all(map(is_label, value))
     ):
-        are_whole = _SAMPLES.search(fold(path).rpartition(".")[2]) or (type(value[0]) is list and "[*]" in path)
-        yield {"solutions" if are_whole else "steps": path}
+        above, _, own = path.partition("[*].")
+        if own and (type(value[0]) is list or _SAMPLES.search(fold(above))):
+            yield {"solutions": above, "steps": own}
+            return
+        if _SAMPLES.search(fold(path).rpartition(".")[2]):
+            yield {"solutions": path}
+        yield {"steps": path}
     elif isinstance(value, str) and not is_label(value):
         for separator in ("\n\n", "\n"):
             if separator in value.replace("\r", "").strip():
@@ -132,6 +152,9 @@ def _as_steps(path: str, values: Mapping[str, Any]) -> Iterator[_Option]:
 def _as_labels(path: str, value: Any) -> Iterator[_Option]:
     """Yield the ways in which a field may hold the labels. A number is taken for a step's only if its name says so."""
     items = value if isinstance(value, list) else [value]
+    if "[*]." in path and all(type(item) is list for item in items):  # each of several solutions has its own
+        yield from _as_labels(path.partition("[*].")[2], items[0])
+        return
     if _ERROR.search(fold(path)) and not any(isinstance(item, bool) for item in items):
         yield {"error_steps" if isinstance(value, list) else "first_error": path}
     elif items and all(is_label(each) for item in items for each in (item if type(item) is list else [item])):

@@ -112,6 +112,8 @@ def _match(format: type[Format], names: _Names, kinds: _Kinds, source: Source) -
             found[field] = names[str(role)]
         elif field in names or fold(field) in names:
             found[field] = names.get(field) or names[fold(field)]
+        elif role == "prefix":
+            found[field] = names.get(role, [])
         elif role == "problem":
             found[field] = problem_keys(names, kinds)
         elif role == "steps":

@@ -213,7 +213,7 @@ def _values(given: list[Any]) -> list[Any]:
 def _value(label: Any, index: int) -> Any:
     if (word := word_label(label)) is not None:
         return word
-    value = _number(label)
+    value = None if isinstance(label, str) and label.strip().lower() == "n/a" else _number(label)
     if value is None or (type(value) in (bool, int, float) and (0 <= value <= 1 or value in (-1, _IGNORED))):
         return value
     raise InputError(

@@ -44,6 +44,10 @@ class _Walk(visitor.TreeInterpreter):
         items = self.visit(node["children"][0], value)
         return [self.visit(node["children"][1], item) for item in items] if isinstance(items, list) else None
 
+    def visit_value_projection(self, node: Any, value: Any) -> Any:
+        items = self.visit(node["children"][0], value)
+        return [self.visit(node["children"][1], item) for item in items.values()] if isinstance(items, dict) else None
+
 
 _OPTIONS = visitor.Options(custom_functions=_Functions())
 

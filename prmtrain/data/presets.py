@@ -36,7 +36,7 @@ PRESETS = (
         "MR-Ben",
         ("Model_Solution_Steps", _BEN_ERROR),
         {
-            "problem": "join('\n\n', [Question, Options][?@])",
+            "problem": "Question && join('\n\n', [Question, Options][?@])",
             "steps": "numbered(Model_Solution_Steps)",
             "first_error": _BEN_ERROR,
             "gold_answer": "Ground_Truth_Answer_Modified || Ground_Truth_Answer",
@@ -77,7 +77,7 @@ def with_preset(source: Source, first: Row) -> tuple[Source, str | None]:
             ours: path
             for ours, path in preset.columns.items()
             if has(path) and fold(path) not in map(fold, own.values())
-            if (ours == "problem" and has("Question")) or ours in stated or not has(ours)
+            if ours in stated or not has(ours)
             if not (is_relabelled and ours in STATED_LABELS)
         }
         if not columns.keys() & {"steps", "solutions", "response"}:

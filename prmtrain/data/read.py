@@ -178,7 +178,8 @@ class _TableParser:
         self._detect_once = lru_cache(maxsize=1024)(self._detect)
         self._current: tuple[Match, Format] | None = None
         self._is_advised = parent.ledger.is_quiet
-        if first := next((row for row in islice(table.rows(), 1000) if isinstance(row.fields, dict)), None):
+        head = islice(table.rows(), 1000 if parent.ledger.on_invalid == "skip" else 1)
+        if first := next((row for row in head if isinstance(row.fields, dict)), None):
             source, self._preset = with_preset(self._source, first)
             shape = Shape(first, source)
             self._source, self.table = shape.source, replace(table, rows=lambda: shape(table.rows()))
@@ -204,18 +205,29 @@ class _TableParser:
         return row.fields[format.fields[2]], len(format.steps(row, format.fields[1]))
 
     def _read_or_advise(self, row: Row) -> list[Trace]:
-        """Read a row. If a table's first row is refused, look for flags with which the table can be read."""
-        try:
+        """Read a row. If a table's first is refused, or has no labels that we find, look for flags that help."""
+        if self._is_advised:
             return self._read(row)
+        self._is_advised = True
+        try:
+            traces = self._read(row)
         except InputError as error:
-            if self._current is not None or self._is_advised:
-                raise
-            self._is_advised = True
-            rows = [*filter(lambda each: isinstance(each.fields, dict), islice(self._given.rows(), _TRIED_ROWS))]
-            if not (flags := working_flags(rows[0].fields, self._parent.listing.source, partial(_tried, rows))):
+            if not (flags := self._flags(for_labels=False)):
                 raise
             cause = error.cause if isinstance(error, FieldError) else str(error).removesuffix(".")
             raise InputError(f"{cause}. {flags}") from None
+        match = self._match(row.fields)
+        if (
+            match.format == "trace"
+            and not (match.labels or self._source.format)
+            and (flags := self._flags(for_labels=True))
+        ):
+            self._parent.ledger.warn(f"{self.table.name} is read as unlabelled, but may have labels. {flags}.")
+        return traces
+
+    def _flags(self, *, for_labels: bool) -> str | None:
+        rows = [*islice(surveyed(self._given, lambda row: row), _TRIED_ROWS)]
+        return working_flags(rows[0].fields, self._parent.listing.source, partial(_tried, rows), for_labels=for_labels)
 
     def _read(self, row: Row) -> list[Trace]:
         match = self._match(row.fields)

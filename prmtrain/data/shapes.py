@@ -5,10 +5,11 @@ their own. Each function here undoes one of those, whatever the fields are calle
 """
 
 import re
+import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial, reduce
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any
 
 from prmtrain.config.recipe import Source
@@ -22,16 +23,16 @@ SHAPE_COLUMNS = ("solutions", "step", "step_number")  # what `columns` may state
 _SOLUTION = (*STEPS, *SOLUTIONS)
 _STEP = ("step", "step_text", "step_content")
 _TEXT = ("text", "content")  # these hold a step only in a step's object, or beside its number
-_NUMBER = ("step_number", "step_index", "step_idx", "step_num", "step_no", "step_nr", "step_id")
+_NUMBER = ("step_number", "step_index", "step_idx", "step_num", "step_no", "step_nr", "step_id", "step_#", "step_no.")
 _ID = ("id", "trace_id", "solution_id", "sample_id", "response_id")
 # The names of what each step has, by our name for the list of them.
 _OF_A_STEP = {
     "steps": (*_STEP, *_TEXT),
-    "labels": ("label", "labels", "step_label", "verdict"),
+    "labels": ("label", "labels", "step_label", "step_correct", "verdict"),
     "ratings": ("rating", "step_rating"),
     "step_scores": ("score", "step_score"),
 }
-_OUTCOMES = ("correct", "is_correct")  # these are labels if each step has its own
+_OUTCOMES = ("correct", "is_correct", "correct?", "is_correct?")  # these are labels if each step has its own
 _OF_A_TRACE = ("id", "answer", "gold_answer", *PROBLEMS)
 _OF_A_SOLUTION = ("answer", "pred", "score", "prm_score", "orm_score", "first_error", *_OUTCOMES)
 _NUMBERED = re.compile(r"(?:step_?(\d{1,5})_(\w+)|(\D+?)_?(\d{1,5}))")
@@ -43,15 +44,18 @@ _Change = Callable[[Iterator[Row]], Iterator[Row]]
 
 def under_keys(rows: Iterator[Row], columns: Mapping[str, str]) -> Iterator[Row]:
     """Yield a file's rows or, if it is one object without a problem, the rows under its keys."""
-    head = list(islice(rows, 2))
+    head = list(islice(rows, 1))
     names = {first_name(columns["problem"])} if "problem" in columns else {*PROBLEMS}
 
     def is_row(value: Any) -> bool:
         return isinstance(value, dict) and not names.isdisjoint(map(fold, value))
 
-    whole = head[0].fields if len(head) == 1 and isinstance(head[0].fields, dict) and "solutions" not in columns else {}
+    whole = head[0].fields if head and isinstance(head[0].fields, dict) and "solutions" not in columns else {}
     held = {key: value for key, value in whole.items() if any(map(is_row, _as_list(value)))}
-    if not held or is_row(whole):
+    own = {*names, *_SOLUTION, *map(first_name, columns.values())}
+    if is_keyed := bool(held) and own.isdisjoint(map(fold, whole)):
+        head += islice(rows, 1)
+    if not is_keyed or len(head) > 1:
         yield from chain(head, rows)
         return
     if len(held) > 1 and _SPLITS.issuperset(map(fold, held)):
@@ -102,7 +106,7 @@ class Shape:
 
     def _part_solutions(self, key: str, paths: tuple[str, ...]) -> None:
         columns = self._columns = {ours: path for ours, path in self._columns.items() if key_of([key], path) is None}
-        item = next(iter(_as_list(self._fields[key])), None)
+        item = next(iter(_as_list(_listed(self._fields[key]))), None)
         steps = _find(item, columns, "steps", *_SOLUTION, *_TEXT) if isinstance(item, dict) else key
         self._then(partial(_solutions, key, dict(columns)))
         self._then(lambda row: [with_paths(row, paths)])  # these may lead into a solution
@@ -158,11 +162,17 @@ def _as_list(value: Any) -> list[Any]:
 # Several solutions in a row.
 
 
+def _listed(value: Any) -> Any:
+    """Return objects that are kept under names as a list, each with its `name`, and anything else as it is."""
+    is_named = isinstance(value, dict) and all(isinstance(each, dict) for each in value.values())
+    return [{"name": name} | each for name, each in value.items()] if is_named else value
+
+
 def _solutions_key(fields: dict[str, Any], columns: _Columns, source: Source) -> str | None:
     """Return the key of a list of whole solutions, or None if the row has only one."""
 
     def holds_objects(key: str) -> bool:
-        item = next(iter(fields[key]), None) if isinstance(fields[key], list) else None
+        item = next(iter(items), None) if isinstance(items := _listed(fields[key]), list) else None
         return isinstance(item, dict) and not _has_step_objects([item]) and bool(_find(item, own, "steps", *_SOLUTION))
 
     def holds_lists(key: str | None) -> bool:
@@ -187,7 +197,7 @@ def _solutions_key(fields: dict[str, Any], columns: _Columns, source: Source) ->
 def _solutions(key: str, columns: _Columns, row: Row) -> Iterator[Row]:
     """Yield a row for each solution, with the fields that they share. A list of outcomes or labels is dealt out."""
     shared = dict(row.fields)
-    if not (items := shared.pop(key_of(shared, key), None)) or not isinstance(items, list):
+    if not (items := _listed(shared.pop(key_of(shared, key), None))) or not isinstance(items, list):
         raise InputError(f"{key!r} must list at least one solution, not {brief(items)}")
     ours = {fold(theirs): name for name, theirs in columns.items()}
     dealt = {}
@@ -253,7 +263,7 @@ def _from_columns(columns: _Columns, row: Row) -> list[Row]:
     """Read `step_1, label_1, step_2, label_2, ...`. A short solution leaves the last columns empty."""
     families, rest = _families(row.fields), dict(row.fields)
     steps = families.get(str(_find(families, columns, "steps", "step")), {})
-    filled = [number for number in sorted(steps) if str(rest[steps[number]] or "").strip()]
+    filled = [number for number in sorted(steps) if not _is_empty(rest[steps[number]])]
     if gaps := [number for number in range(min([1, *steps]), max(filled, default=0)) if number not in filled]:
         raise InputError(f"step {gaps[0]} is empty or missing, but a later step is not")
     lists = {}
@@ -261,9 +271,13 @@ def _from_columns(columns: _Columns, row: Row) -> list[Row]:
         if keys is steps or keys.keys() == steps.keys() or _find({name: None}, columns, *chain(*_OF_A_STEP.values())):
             values = {number: rest.pop(key) for number, key in keys.items()}
             lists[name] = [values.pop(number, None) for number in filled]
-            if stray := [keys[number] for number, value in values.items() if str(value).strip() not in ("None", "")]:
+            if stray := [keys[number] for number, value in values.items() if not _is_empty(value)]:
                 raise InputError(f"{stray[0]!r} is filled in, but that step has no text")
     return [_with_lists(row, rest, lists, columns)]
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or str(value).strip() in ("", "nan", "NaN")  # as pandas leaves it
 
 
 def _step_and_number(fields: dict[str, Any], columns: _Columns) -> tuple[str | None, str | None]:
@@ -273,7 +287,8 @@ def _step_and_number(fields: dict[str, Any], columns: _Columns) -> tuple[str | N
     if own and _place(fields[own]) is not None and _find(fields.keys() - {own}, columns, "steps", *_STEP, *_TEXT):
         number = own
     step = _find(fields.keys() - {number or ""}, columns, "step", "steps", *_STEP, *(_TEXT if number else ()))
-    return step if isinstance(fields.get(step or ""), str) else None, number
+    value = fields.get(step or "")
+    return step if isinstance(value, str) or (number and value is None) else None, number
 
 
 def _from_rows(step: str, number: str | None, columns: _Columns, rows: Iterator[Row]) -> Iterator[Row]:
@@ -324,7 +339,26 @@ def _groups(rows: list[Row], number: str | None, columns: _Columns) -> list[list
         groups.setdefault((repr(problems[name]), name or str(runs)), []).append(row)
     if number is None and name and len({problem for problem, _ in groups}) < len(groups) == len(rows):
         raise InputError(f"{rows[0].source}: each step has its own id. State the solution's with --column id=NAME.")
+    if number is None and name is None:
+        _refuse_counters(groups.values())
     return [sorted(group, key=lambda row: _place(row.fields.get(number)) or 0) for group in groups.values()]
+
+
+def _refuse_counters(groups: Iterable[list[Row]]) -> None:
+    """Refuse rows that were grouped by their problem alone, if a column counts 1, 2, 1 through one of the groups."""
+    for rows in groups:
+        for key in rows[0].fields:
+            places = [_place(row.fields.get(key)) for row in rows]
+            steps = {
+                after - before if after != places[0] else 0
+                for before, after in pairwise(places)
+                if before is not None and after is not None
+            }
+            if None not in places and places[0] in (0, 1) and 2 in places and steps == {0, 1}:
+                raise InputError(
+                    f"{rows[0].origin}: these rows may hold several solutions to one problem. State {key!r} with "
+                    f"--column step_number={shlex.quote(key)} if it numbers the steps, or as the `id`."
+                )
 
 
 def _place(number: Any) -> int | None:

@@ -16,7 +16,7 @@ _FULL_CELL = 32_767  # characters; Excel cuts off the rest
 def workbook_rows(
     stream: IO[bytes], name: str, columns: Columns, pick: Callable[[Sequence[str]], str]
 ) -> Iterator[Row]:
-    """Yield the rows of the sheet that `pick` chooses from those that are not empty."""
+    """Yield the rows of the sheet that `pick` chooses from those that name a known column, or else from all."""
     try:
         book = CalamineWorkbook.from_filelike(stream)
         sheets = {title: sheet for title in book.sheet_names if (sheet := book.get_sheet_by_name(title)).height}
@@ -24,13 +24,21 @@ def workbook_rows(
         raise InputError(f"{name} is a damaged or locked workbook ({first_line(error)}). {FETCH_AGAIN}.") from None
     if not sheets:
         return
-    sheet = sheets[pick(list(sheets))]
+    tables = [title for title, sheet in sheets.items() if _has_header(sheet.to_python(nrows=20), columns)]
+    sheet = sheets[pick(tables or list(sheets))]
     grid: list[list[Any]] = sheet.to_python(skip_empty_area=False)
     for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
         for cells in grid[top + 1 : bottom + 1]:  # a cell that spans rows belongs to each
             cells[left : left + 1] = grid[top][left : left + 1]
     records = (_record(number, cells) for number, cells in enumerate(grid, 1))
-    yield from record_rows((each for each in records if any(map(str.strip, each.cells))), name, columns, "row")
+    notes = ("other_sheets_not_read",) * (len(sheets) - 1)
+    for row in record_rows((each for each in records if any(map(str.strip, each.cells))), name, columns, "row"):
+        row.notes, notes = (*row.notes, *notes), ()
+        yield row
+
+
+def _has_header(head: list[list[Any]], columns: Columns) -> bool:
+    return any(columns.is_known(str(cell)) for cells in head for cell in cells)
 
 
 def _record(number: int, cells: list[Any]) -> Record:

@@ -97,6 +97,7 @@ class ProcessBenchFormat(FirstErrorFormat):
     unless = ()
     counts_from = 0
     _latest_error = -1
+    _has_start = False  # whether a row has 0 or -1
     _long_rows = 0  # with more than two steps, and no outcome
 
     @classmethod
@@ -114,12 +115,16 @@ class ProcessBenchFormat(FirstErrorFormat):
         if self.source.format is None:
             _check_against_step_labels(trace, error)
         self._latest_error = max(self._latest_error, error)
+        self._has_start |= error <= 0
         self._long_rows += len(trace.steps) > 2 and outcome is None
         return [trace if outcome is None else replace(trace, correct=outcome)]
 
     def ambiguity(self) -> str | None:
-        if self._latest_error != 1 or self._long_rows < _TELLING_ROWS or self.source.first_step is not None:
+        if self._long_rows < _TELLING_ROWS or self.source.first_step is not None:
             return None
+        if self._latest_error != 1:
+            reason = "'label' is never 0 or -1, so it may count from 1. Say where it starts with --first-step"
+            return None if self._has_start or "label" in (self.source.columns or ()) else reason
         return (
             "'label' is never above 1, so it may be each solution's outcome, though in the processbench format it is "
             "the first wrong step. Say which with --column correct=label or --format processbench, or in a source's "
