@@ -2,7 +2,7 @@
 
 import difflib
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class InputError(ValueError):
@@ -23,6 +23,15 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def brief(value: object) -> str:
     """A value as it appears in a message: never longer than a line."""
     return reprlib.repr(value)
+
+
+def chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error and then its causes."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
 
 
 def first_line(error: BaseException) -> str:

@@ -1,16 +1,18 @@
 """Writing results: to standard output, or atomically, so that a reader sees the old file or the complete new one."""
 
+import io
 import json
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from prmtrain.errors import InputError
+from prmtrain.runtime.disk import NamedFile, naming_errors
+from prmtrain.runtime.temporary import PREFIX, move_out, remove_abandoned, temporary_path
 
 LFS_POINTER = b"version https://git-lfs"  # how a file begins that Git LFS has not fetched
 
@@ -34,12 +36,24 @@ def output_path(path: str | Path) -> Path:
 @contextmanager
 def reserved_stdout() -> Iterator[None]:
     """Keep standard output for `show` and `open_output`. What libraries print, some on import, goes to stderr."""
-    _reserved.append(sys.stdout)
+    _reserved.append(_named_stdout())
     try:
         with redirect_stdout(sys.stderr):
             yield
     finally:
-        _reserved.pop()
+        if (stream := _reserved.pop()) is not sys.stdout:
+            with suppress(InputError, BrokenPipeError):  # anything still unwritten belongs to a command that failed
+                stream.close()
+
+
+def _named_stdout() -> TextIO:
+    """Return standard output as a stream that names itself if a write fails. One that was replaced stays as it is."""
+    stdout: TextIO = sys.stdout
+    if sys.__stdout__ is None or stdout is not sys.__stdout__ or sys.__stdout__.isatty():
+        return stdout
+    buffer = io.BufferedWriter(NamedFile(sys.__stdout__.fileno(), "w", "standard output"))
+    sys.__stdout__.flush()
+    return io.TextIOWrapper(buffer, sys.__stdout__.encoding, "backslashreplace")
 
 
 def show(result: str) -> None:
@@ -52,53 +66,79 @@ def show(result: str) -> None:
 def open_output(path: str | Path | None) -> Iterator[TextIO]:
     """Open `path` for writing, or standard output for None or "-". The file appears only if the block succeeds."""
     if path is None or path == "-":
-        yield _reserved[-1] if _reserved else sys.stdout
+        yield (stream := _reserved[-1] if _reserved else sys.stdout)
+        stream.flush()
         return
     target = output_path(path)
     if target.exists() and not target.is_file():  # a device or a pipe must not be replaced
-        with target.open("w", encoding="utf-8") as stream:
+        with _open_text(target, path) as stream:
             yield stream
         return
-    with ExitStack() as stack:
-        try:
-            file = stack.enter_context(atomic_path(target.resolve()))
-            stream = stack.enter_context(file.open("w", encoding="utf-8", errors="backslashreplace", newline="\n"))
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}.") from error
+    target = target.resolve()
+    with _temporary_in(target.parent, path) as temporary, _open_text(temporary, path) as stream:
         yield stream
-        stream.flush()
-        os.fsync(stream.fileno())
-
-
-@contextmanager
-def atomic_path(target: Path) -> Iterator[Path]:
-    """Yield a temporary path. If the block succeeds, that file replaces `target` and takes its permissions."""
-    temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-    with _created(target.parent):
-        try:
-            yield temporary
+        with naming_errors(path):  # a network's disk may report a failed write only now
+            stream.flush()
+            os.fsync(stream.fileno())
+            stream.close()
             _replace(temporary, target)
-        finally:
-            temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yield a temporary folder. Only if the block succeeds do its files move to `folder`, replacing their namesakes."""
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(_created(folder))
-            staging = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".staging.", dir=folder)))
-        except OSError as error:
-            raise InputError(f"cannot write in {folder}: {error.strerror}.") from error
+    with _temporary_in(folder, f"in {folder}") as staging:
+        with naming_errors(f"in {folder}"):
+            staging.mkdir()
         yield staging
         moves = {file: (folder / file.relative_to(staging)).resolve() for file in staging.rglob("*") if file.is_file()}
-        for target in moves.values():
-            if target.is_dir():
-                raise InputError(f"cannot write {target}: it is a folder.")
-            target.parent.mkdir(parents=True, exist_ok=True)
-        for file, target in moves.items():
-            _replace(file, target)
+        with naming_errors(f"in {folder}"):
+            for target in moves.values():
+                if target.is_dir():
+                    raise InputError(f"cannot write {target}: it is a folder.")
+                target.parent.mkdir(parents=True, exist_ok=True)
+            for file, target in moves.items():
+                _replace(file, target)
+
+
+@contextmanager
+def new_folder(folder: Path, *, last: str) -> Iterator[Path]:
+    """Yield a temporary folder that, if the block succeeds, becomes `folder`, which must be new or empty.
+
+    An empty folder may be a mount or the working directory, so it is filled in place, and the file `last` comes last.
+    """
+    target = folder.resolve()
+    for home in (target, target.parent):
+        remove_abandoned(home)
+    if target.exists():
+        names = [path.name for path in target.iterdir()] if target.is_dir() else [target.name]
+        if not all(name.startswith(PREFIX) for name in names):
+            raise InputError(f"{folder} exists and is not an empty folder. Give a new --output-dir.")
+        if names:
+            raise InputError(f"another process is writing in {folder}. If none is, remove {folder / names[0]}.")
+    in_place = target.exists()
+    with _temporary_in(target if in_place else target.parent, folder) as staging:
+        with naming_errors(folder):
+            staging.mkdir()
+        yield staging
+        with naming_errors(folder):
+            if in_place:
+                move_out(staging, last=last)
+            else:
+                staging.rename(target)
+
+
+@contextmanager
+def _temporary_in(home: Path, shown: str | Path) -> Iterator[Path]:
+    with ExitStack() as stack:
+        with naming_errors(shown):
+            stack.enter_context(_created(home))
+            temporary = stack.enter_context(temporary_path(home))
+        yield temporary
+
+
+def _open_text(file: Path, shown: str | Path) -> TextIO:
+    return io.TextIOWrapper(io.BufferedWriter(NamedFile(file, "w", shown)), "utf-8", "backslashreplace", "\n")
 
 
 def _replace(temporary: Path, target: Path) -> None:

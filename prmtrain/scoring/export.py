@@ -4,7 +4,6 @@ The folder appears only once the reloaded model has given the same scores as the
 """
 
 import re
-import tempfile
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,8 @@ from prmtrain.model.heads.base import head_modules, head_of
 from prmtrain.model.heads.classifier import ClassifierHead
 from prmtrain.model.published import SavedPRM
 from prmtrain.model.saving import make_saveable
+from prmtrain.runtime.disk import library_writing
+from prmtrain.runtime.files import new_folder
 from prmtrain.scoring.local import LocalScorer
 from prmtrain.scoring.prm import PRM
 from prmtrain.types import Trace
@@ -37,27 +38,17 @@ _MODULE = "modeling_prm"
 
 def export(saved: SavedPRM, folder: Path, *, babelscape: bool, dtype: DType) -> float:
     """Write the model and its card, and return the largest change in a step's score."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} exists and is not an empty folder. Give a new --output-dir.")
-    _check_possible(saved, babelscape)
-    expected = _scores(saved)
-    folder = folder.resolve()
-    home = folder if folder.exists() else folder.parent  # an empty folder may be a mount, or the working directory
-    home.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=home) as scratch:
-        staged = Path(scratch, "model")
-        _write(saved, staged, folder.name, babelscape, dtype)
+    with new_folder(folder, last="config.json") as staged:  # nothing loads without that file
+        _check_possible(saved, babelscape)
+        expected = _scores(saved)
+        with library_writing(staged, folder):
+            _write(saved, staged, folder.resolve().name, babelscape, dtype)
         readings = [_scores(SavedPRM(str(staged))), *([_as_babelscape(staged, saved)] if babelscape else [])]
         gap = max(np.abs(each - expected).max() if each.shape == expected.shape else np.inf for each in readings)
         if not gap <= _TOLERANCE[dtype]:
             raise InputError(
                 f"the exported model's scores differ from the original's by {gap:.1e}; nothing was written."
             )
-        if home == folder:  # nothing loads without config.json, so it comes last
-            for file in sorted(staged.iterdir(), key=lambda file: file.name == "config.json"):
-                file.rename(folder / file.name)
-        else:
-            staged.rename(folder)
     return float(gap)
 
 

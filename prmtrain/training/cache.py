@@ -32,6 +32,7 @@ from prmtrain.packing.sizes import PackSettings
 from prmtrain.runtime import ranks
 from prmtrain.runtime.digests import digest
 from prmtrain.runtime.files import user_path
+from prmtrain.runtime.temporary import temporary_path
 
 logger = logging.getLogger(__name__)
 
@@ -130,8 +131,8 @@ def _save(entry: Path, files: _Files) -> _Files:
     """Copy the files into the cache and return the copies, which other ranks can open by name."""
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=entry.parent) as temporary:
-            (folder := Path(temporary, "entry")).mkdir()
+        with temporary_path(entry.parent) as folder:
+            folder.mkdir()
             for name, file in files.items():
                 with (folder / name).open("wb") as copy:
                     file.seek(0)

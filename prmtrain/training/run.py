@@ -27,6 +27,7 @@ from prmtrain.model.source import ModelSource
 from prmtrain.objectives.base import Objective
 from prmtrain.packing.sizes import PackSettings
 from prmtrain.runtime import ranks
+from prmtrain.runtime.disk import library_writing
 from prmtrain.runtime.files import user_path
 from prmtrain.runtime.hardware import explaining_memory
 from prmtrain.scoring.prm import PRM
@@ -202,7 +203,8 @@ class Run(TrainerCallback):
         with torch.random.fork_rng(devices=[]):
             base = self.source.model(unquantised, **self._model_options())
         make_saveable(base)
-        base.save_pretrained(self.folder / lora.BASE_FOLDER)
+        with library_writing(folder := self.folder / lora.BASE_FOLDER, folder):
+            base.save_pretrained(folder)
 
     def _summary(self) -> dict[str, Any]:
         """Describe the data in the log, and return that part of `metrics.json`."""

@@ -22,6 +22,7 @@ from prmtrain import compat
 from prmtrain.config.load import LOG_FILE
 from prmtrain.errors import InputError, first_line
 from prmtrain.runtime import ranks
+from prmtrain.runtime.disk import naming_errors
 from prmtrain.runtime.files import open_output, write_row
 
 LOG_FORMAT_VERSION = 1
@@ -139,5 +140,6 @@ class WriteLog(TrainerCallback):
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.is_world_process_zero:
-            with Path(str(args.output_dir), LOG_FILE).open("a", encoding="utf-8") as stream:
+            path = Path(str(args.output_dir), LOG_FILE)
+            with naming_errors(path), path.open("a", encoding="utf-8") as stream:
                 write_row(stream, {**state.log_history[-1], "format_version": LOG_FORMAT_VERSION})
