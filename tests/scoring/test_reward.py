@@ -100,3 +100,38 @@ def test_steps_are_never_characters_and_a_blank_line_may_hold_spaces(prm):
         prm.reward_function(splitter=str.strip)(["P"], ["ab"])
     with pytest.raises(InputError, match="not None"):
         prm.reward_function(problem_column="problem")(["P"], ["ab"], problem=[None])
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"reasoning_content": "a\n\nb", "content": "c"},
+        {"reasoning": "a\n\nb", "reasoning_content": "a\n\nb", "content": "c", "tool_calls": []},
+        {"thinking": "a\n\nb", "content": [{"type": "text", "text": "c"}]},
+        {"content": [{"type": "thinking", "thinking": "a\n\nb", "signature": "x"}, {"type": "text", "text": "c"}]},
+        {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "a\n\nb"}]}, "c"]},
+        {"content": [{"type": "reasoning", "text": "a\n\nb"}, {"type": "output_text", "text": "c"}]},
+        {"reasoning_content": "a\n\nb\n\nc", "content": None},
+    ],
+)
+def test_reasoning_comes_before_the_answer(prm, caplog, message):
+    (scored,) = prm.reward_function().score_steps(["Q"], [[{"role": "assistant", **message}]])
+    assert (scored.trace.steps, caplog.messages) == (("a", "b", "c"), [])
+
+
+@pytest.mark.parametrize(
+    ("question", "completion", "columns", "unread"),
+    [
+        ("Q", [{"content": "a", "tool_calls": [{"function": {"name": "f"}}]}], {}, "tool_calls"),
+        ("Q", [{"content": "a"}, {"role": "tool", "content": "7"}], {}, "tool messages"),
+        ("Q", [{"content": [{"type": "tool_use"}, {"type": "text", "text": "a"}]}], {}, "tool_use parts"),
+        ([{"type": "image"}, {"type": "text", "text": "Q"}], "a", {}, "image parts"),
+        ("Q", "a", {"images": [["a.png"]]}, "images"),
+    ],
+)
+def test_what_is_not_read_is_named_once(prm, caplog, question, completion, columns, unread):
+    reward = prm.reward_function()
+    for _ in range(2):
+        got = reward([[{"role": "user", "content": question}]], [completion], **columns)
+    assert got == [pytest.approx(prm.score("Q", ["a"]).score)]
+    assert [f"only, not {unread}." in message for message in caplog.messages] == [True]
