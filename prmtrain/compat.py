@@ -30,7 +30,7 @@ FOR_MODELS = {
     "torch/_meta_registrations.py": "_linear_pointwise",
 }
 FOR_TRAINING = FOR_MODELS | {
-    "transformers/trainer.py": "_save_checkpoint callback_handler",
+    "transformers/trainer.py": "_save_checkpoint _load_best_model callback_handler",
     "transformers/training_args.py": "_n_gpu distributed_state",
     "transformers/integrations/integration_utils.py": "_log_model",
     "accelerate/state.py": "_shared_state",
@@ -135,7 +135,7 @@ def inductor_options(mode: str | None) -> dict[str, Any]:
 
 
 class CheckpointHook:
-    """Mixed in before `Trainer`, it sends every request for a checkpoint to `checkpoint`."""
+    """Mixed in before `Trainer`, it sends requests to save to `checkpoint`, and for the best to `load_best`."""
 
     def checkpoint(self) -> None:
         raise NotImplementedError
@@ -145,8 +145,15 @@ class CheckpointHook:
         trainer: Any = self
         super()._save_checkpoint(trainer.model_wrapped, None)  # type: ignore[misc]
 
+    def load_best(self) -> None:
+        """Load the weights of `state.best_model_checkpoint`, as `Trainer` would."""
+        super()._load_best_model()  # type: ignore[misc]
+
     def _save_checkpoint(self, *_: Any, **__: Any) -> None:
         self.checkpoint()
+
+    def _load_best_model(self) -> None:
+        self.load_best()
 
 
 def callbacks_of(trainer: Any) -> list[Any]:

@@ -4,6 +4,7 @@ transformers wraps most causes in one kind of error, so they are found in the ch
 """
 
 import copy
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,34 +34,52 @@ from transformers import (
 )
 
 from prmtrain.config.spec import SPEC_FILE, PRMSpec
-from prmtrain.errors import InputError, first_line
+from prmtrain.errors import InputError, chain, first_line
 from prmtrain.model import demo, lora
 from prmtrain.model.heads.base import Head, head_modules
 from prmtrain.model.source import ModelSource, auto_class, configured
 from prmtrain.model.tensors import StoredTensors
+from prmtrain.runtime import checksums
 from prmtrain.runtime.digests import weights_digest
 from prmtrain.runtime.files import LFS_POINTER, user_path
 
+logger = logging.getLogger(__name__)
+
+WHOLE_SOLUTIONS = (
+    "is a sequence classifier, which scores whole solutions, not steps. To measure it, put its scores in the rows' "
+    "`score` for `prmtrain eval`; to get step scores, train a PRM with `prmtrain train`"
+)
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 _WEIGHTS = ("*.safetensors*", "pytorch_model*.bin*")
+_WHOLE_WEIGHTS = [f"{name}{end}" for name in ("model.safetensors", "pytorch_model.bin") for end in (".index.json", "")]
+_UNEDITED = ("*.safetensors", "tokenizer.json")  # of a checkpoint's files; its settings may be changed by hand
 _FILES = {"model": ("*config.json",), "tokenizer": ("tokenizer*", "vocab*", "merges*", "*.model", "*.tiktoken")}
 
 
 def open_model(
-    name: str, *, revision: str | None = None, trust_remote_code: bool = False, layers: int | None = None
+    name: str,
+    *,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    layers: int | None = None,
+    for_scoring: bool = False,
 ) -> ModelSource:
-    """Return the source for a folder, a Hub id or the demonstration model. Nothing is loaded yet."""
+    """Return the source for a folder, a Hub id or the demonstration model. Nothing is loaded yet.
+
+    `for_scoring` also admits another tool's adapter for token classification, which has a head but no `prm.json`.
+    """
     if name == demo.NAME:
         return demo.DemoModel(name, layers=layers)
-    return StoredModel(name, revision, layers=layers, trust_remote_code=trust_remote_code)
+    return StoredModel(name, revision, for_scoring, layers=layers, trust_remote_code=trust_remote_code)
 
 
 class StoredModel(ModelSource):
     is_stored = True
 
-    def __init__(self, name: str, revision: str | None, **options: Any) -> None:
+    def __init__(self, name: str, revision: str | None, for_scoring: bool = False, **options: Any) -> None:
         super().__init__(name, **options)
+        self._for_scoring = for_scoring
         path, self._revision = user_path(name), revision
         self.folder = path if path.is_dir() else None
         self._location = str(self.folder or name)
@@ -87,6 +106,8 @@ class StoredModel(ModelSource):
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         config = self.config
+        if self.base is not None and self.spec is None and self._file("tokenizer_config.json") is None:
+            return self.base.tokenizer  # peft saves none
         with self.loading("tokenizer"):
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(self._location, **self._options)
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what transformers builds from no files
@@ -102,11 +123,18 @@ class StoredModel(ModelSource):
     @cached_property
     def adapter(self) -> dict[str, Any] | None:
         path = self._file(lora.CONFIG_FILE)
-        if path is None or self._file("config.json"):
+        # axolotl saves a config.json beside an adapter, but no whole weights.
+        if path is None or (self._file("config.json") and any(map(self._file, _WHOLE_WEIGHTS))):
             return None
+        config = lora.read_config(path)
         if self._file(SPEC_FILE) is None:
-            raise InputError(f"{self.name} is an adapter but not a PRM. Merge it into its base model first.")
-        return lora.read_config(path)
+            if config.get("task_type") == "SEQ_CLS" and self._for_scoring:
+                raise InputError(f"{self.name} {WHOLE_SOLUTIONS}.")
+            if config.get("task_type") != "TOKEN_CLS":
+                raise InputError(f"{self.name} is an adapter but not a PRM. Merge it into its base model first.")
+            if not self._for_scoring:
+                raise InputError(f"{self.name} is another tool's adapter. Merge it first, with `prmtrain export`.")
+        return config
 
     @cached_property
     def base(self) -> ModelSource | None:
@@ -148,6 +176,7 @@ class StoredModel(ModelSource):
                 raise self._unreached or InputError(f"{self.name} holds no whole model.")
 
     def build(self, head: Head | None, dropout: bool, seed: int, options: dict[str, Any]) -> tuple[Any, list[str]]:
+        self._require_undamaged()
         config = configured(copy.deepcopy(self.config), head, dropout)
         if skipped := (getattr(config, "quantization_config", None) or {}).get("llm_int8_skip_modules"):
             skipped += [name for name in head_modules(self.outline(head)) if name not in skipped]  # it replaces ours
@@ -168,6 +197,7 @@ class StoredModel(ModelSource):
         return model, sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
 
     def with_adapter(self, model: PreTrainedModel, *, trainable: bool) -> PreTrainedModel:
+        self._require_undamaged()
         with self.loading("adapter"):
             if (weights := self._file(lora.WEIGHTS_FILE)) is None:
                 raise self._missing(f"it has no {lora.WEIGHTS_FILE}.")
@@ -181,6 +211,18 @@ class StoredModel(ModelSource):
             raise
         except Exception as error:  # a damaged file raises anything, in tokenizers even a bare Exception
             raise InputError(explain(error, part, self.name, user_path(self.name), self._revision)) from error
+
+    def _require_undamaged(self) -> None:
+        """If this is a run's checkpoint, refuse weights that no longer match its manifest."""
+        if self.folder is None or (path := checksums.manifest_path(self.folder)) is None:
+            return
+        if (manifest := checksums.read_manifest(path)) is None:
+            logger.warning("The weights of %s cannot be checked, since its %s is damaged.", self.name, path.name)
+        elif fault := checksums.damage(self.folder, manifest, _UNEDITED):
+            raise InputError(
+                f"cannot load the checkpoint {self.name}: {fault}. "
+                f"Use another or, if you changed it on purpose, remove its {path.name}."
+            )
 
     def _file(self, name: str) -> Path | None:
         """Return one of the model's files, downloaded if need be, or None if there is no such file."""
@@ -231,13 +273,13 @@ def explain(error: Exception, part: str, name: str, folder: Path, revision: str 
     `name` is what the user gave, and `folder` is that name as a path, which does not exist for a model on the Hub.
     """
     start, local = f"cannot load the {part} of {name}", folder.is_dir()
-    if not local and (cause := next(filter(None, (_hub_fault(each, revision) for each in _chain(error))), None)):
+    if not local and (cause := next(filter(None, (_hub_fault(each, revision) for each in chain(error))), None)):
         return f"{start}: {cause}"
     if pointer := _lfs_pointer(folder if local else _snapshot(name, revision), part):
         if local:
             return f"{pointer} is a Git LFS pointer. Fetch the model with `git lfs pull`."
         return f"{start}: its {pointer.name} on the Hub is a Git LFS pointer. Ask its owner to upload the file itself."
-    if any(isinstance(each, UnpicklingError) for each in _chain(error)):
+    if any(isinstance(each, UnpicklingError) for each in chain(error)):
         return f"{start}: its pickle is damaged, or holds more than tensors and could run code. Use safetensors."
     if "trust_remote_code=True" in str(error):
         return (
@@ -272,13 +314,6 @@ def _hub_fault(error: BaseException, revision: str | None) -> str | None:
 
 def _is_refusal(error: BaseException | None) -> bool:
     return isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403)
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """Yield an error and then its causes."""
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 def _snapshot(name: str, revision: str | None) -> Path | None:

@@ -1,8 +1,8 @@
 """Checkpoint folders, and what must stay the same for a run to resume from one.
 
-A checkpoint's manifest is written last and lists its files. Without the manifest, or one of those files, the checkpoint
-is incomplete and is passed over. An old checkpoint is removed only once a newer one is complete on disk, so a kill at
-any moment leaves one to resume from.
+A checkpoint's manifest is written last, with a checksum of each file. One without its manifest is incomplete, one that
+does not match it is damaged, and both are passed over. An old checkpoint is removed only once a newer one is complete
+on disk, so a kill at any moment leaves one to resume from.
 
 Which checkpoint is best, and when to stop early, are decided from Trainer's saved state alone, so a resumed run decides
 as an uninterrupted one would.
@@ -11,11 +11,11 @@ as an uninterrupted one would.
 import json
 import logging
 import math
-import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,15 +24,14 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from prmtrain.encoding.pieces import tokenizer_digest
 from prmtrain.errors import InputError
 from prmtrain.model.source import ModelSource
+from prmtrain.runtime import checksums, ranks
+from prmtrain.runtime.checksums import MANIFEST_FILE
 from prmtrain.runtime.digests import digest
-from prmtrain.runtime.files import write_json
 from prmtrain.training import distributed
 from prmtrain.training.arguments import RunArguments
 
 logger = logging.getLogger(__name__)
 
-MANIFEST_FILE = "checkpoint.json"
-FORMAT_VERSION = 2  # version 1 holds a fingerprint only
 FILLED = "filled_packs"
 # The names in a fingerprint are stored in checkpoints, so they must not change.
 PACKS = "the packs (data, tokenizer, template or packing)"
@@ -44,6 +43,13 @@ _FIXED_ARGUMENTS = (
     *("adam_beta1", "adam_beta2", "adam_epsilon", "metric_for_best_model", "greater_is_better"),
 )
 _TRASH = ".removing"
+# A manifest of format version 1 lists no files. DeepSpeed keeps the optimiser in `global_step*`.
+_NEEDED = {
+    "the weights": ("*.safetensors",),
+    "the optimiser's state": ("optimizer*", "global_step*"),
+    "the random state": ("rng_state*",),
+    "trainer_state.json": ("trainer_state.json",),
+}
 
 
 @dataclass(frozen=True)
@@ -101,33 +107,66 @@ def complete_steps(run: Path) -> list[int]:
     return [step for step in _steps(run) if (path_of(run, step) / MANIFEST_FILE).exists()]
 
 
-def write_manifest(folder: Path, contents: Mapping[str, Any]) -> None:
+def write_manifest(folder: Path, contents: Mapping[str, Any], resumable: bool = True) -> None:
     """Mark a checkpoint as complete, and store `contents` with it."""
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    for file in files:  # a power cut must not leave a manifest of files that never reached the disk
-        with file.open("rb+") as stream:
-            os.fsync(stream.fileno())
-    sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
-    write_json(folder / MANIFEST_FILE, {"format_version": FORMAT_VERSION, **contents, "files": sizes})
+    checksums.write_manifest(folder / (MANIFEST_FILE if resumable else checksums.MODEL_MANIFEST_FILE), contents)
 
 
-def newest_complete(run: Path) -> Checkpoint | None:
-    """Return the latest checkpoint whose files match its manifest, warning of any later one that is damaged."""
-    for step in reversed(complete_steps(run)):
+def newest_complete(run: Path, *, saves: bool = True) -> Checkpoint | None:
+    """Return the latest checkpoint that can be resumed, and name each later one. Every rank must call it.
+
+    The files are read by each rank that `saves` checkpoints: the first or, with `save_on_each_node`, one on each node.
+    """
+    for step in reversed(ranks.on_main(lambda: _steps(run))):
         folder = path_of(run, step)
-        try:
-            contents = json.loads((folder / MANIFEST_FILE).read_bytes())
-            version, _ = int(contents["format_version"]), contents["fingerprint"]
-        except (ValueError, KeyError, TypeError):
-            logger.warning("Passing over %s: its %s is damaged.", folder, MANIFEST_FILE)
+        if (fault := _agreed_fault(folder, resuming=True, saves=saves)) is not None:
+            logger.warning("Passing over %s: %s.", folder, fault)
             continue
-        if version > FORMAT_VERSION:
-            raise InputError(f"{folder} was written by a newer prmtrain. Upgrade prmtrain.")
-        damaged = [name for name, size in contents.get("files", {}).items() if _size(folder / name) != size]
-        if not damaged:
-            return Checkpoint(step, folder, contents)
-        logger.warning("Passing over %s: %s is missing or cut short.", folder, damaged[0])
+        manifest = ranks.on_main(partial(checksums.read_manifest, folder / MANIFEST_FILE))
+        assert manifest is not None
+        if "checksums" not in manifest:
+            logger.info("%s is from before checksums, so damage inside its weights would go unnoticed.", folder)
+        return Checkpoint(step, folder, manifest)
     return None
+
+
+def best_undamaged(args: RunArguments, state: TrainerState) -> int:
+    """Return the best evaluated step whose checkpoint is undamaged, or else the last step. Every rank must call it."""
+    run, merits = Path(str(args.output_dir)), _merits(args, state)
+    stored = ranks.on_main(lambda: _steps(run))
+    for step in sorted(merits, key=lambda step: (step != state.best_global_step, -merits[step])):
+        if step == state.global_step:  # these weights are in memory
+            break
+        if step in stored:
+            if (fault := _agreed_fault(path_of(run, step), resuming=False, saves=args.should_save)) is None:
+                return step
+            logger.warning("Passing over %s as the best model: %s.", path_of(run, step), fault)
+    return state.global_step
+
+
+def _agreed_fault(folder: Path, *, resuming: bool, saves: bool) -> str | None:
+    """Return why any rank that saves cannot use its copy of a checkpoint, on every rank."""
+    fault = refusal = None
+    try:
+        fault = _fault(folder, resuming) if saves else None
+    except InputError as error:
+        refusal = str(error)
+    if refusal := ranks.first_fault(refusal):
+        raise InputError(refusal)
+    return ranks.first_fault(fault and fault + f", on the disk of process {ranks.index()}" * (ranks.index() > 0))
+
+
+def _fault(folder: Path, resuming: bool) -> str | None:
+    if (path := checksums.manifest_path(folder)) is None:  # before format version 3, the model alone had none
+        return f"it is incomplete, with no {MANIFEST_FILE}" if resuming else None
+    if resuming and path.name != MANIFEST_FILE:
+        return "it holds only the model, by train.save_only_model"
+    if (manifest := checksums.read_manifest(path)) is None:
+        return f"its {path.name} is damaged"
+    for part, patterns in ({} if "files" in manifest else _NEEDED).items():
+        if not any(any(folder.glob(pattern)) for pattern in patterns):
+            return f"it lacks {part}"
+    return checksums.damage(folder, manifest)
 
 
 def fills_packs(run: Path) -> bool:
@@ -150,17 +189,22 @@ def remove_cut_off(run: Path) -> None:
     """Remove the checkpoints that a kill left half written or half removed."""
     shutil.rmtree(run / _TRASH, ignore_errors=True)
     for folder in (path_of(run, step) for step in _steps(run)):
-        # With save_only_model there is no manifest, and Trainer's state is the last file.
+        # Before format version 3, the model alone had no manifest, and Trainer's state was the last file.
         if not (folder / MANIFEST_FILE).exists() and not (folder / "trainer_state.json").exists():
             remove(folder)
 
 
-def remove_old(run: Path, limit: int | None, *, newest: int, best: int | None) -> None:
-    """Keep `limit` checkpoints, among them always the newest and the best."""
+def steps_after(run: Path, step: int) -> set[int]:
+    return {later for later in _steps(run) if later > step}
+
+
+def remove_old(run: Path, limit: int | None, *, newest: int, best: int | None, unusable: Collection[int] = ()) -> None:
+    """Keep `limit` checkpoints, among them always the newest and the best. An `unusable` one takes no place."""
     if not limit or limit < 0:
         return
-    steps = [step for step in _steps(run) if step <= newest]
-    for step in [step for step in steps if step not in (newest, best)][: max(len(steps) - limit, 0)]:
+    steps = [step for step in _steps(run) if step <= newest and step not in unusable]
+    surplus = [step for step in steps if step not in (newest, best)][: max(len(steps) - limit, 0)]
+    for step in [*(step for step in unusable if step < newest), *surplus]:
         remove(path_of(run, step))
 
 
@@ -174,16 +218,12 @@ def _steps(run: Path) -> list[int]:
     return sorted(int(name) for name in names if name.isdecimal())
 
 
-def _size(file: Path) -> int | None:
-    return file.stat().st_size if file.is_file() else None
-
-
 def out_of_patience(args: RunArguments, state: TrainerState) -> bool:
     """Return whether the last `early_stopping_patience` evaluations have all failed to improve the metric."""
     if args.early_stopping_patience is None:
         return False
     best, waited = -math.inf, 0
-    for value in _merits(args, state):
+    for value in _merits(args, state).values():
         waited = 0 if value > best + args.early_stopping_threshold else waited + 1
         best = max(best, value)
     return waited >= args.early_stopping_patience
@@ -200,7 +240,7 @@ class KeepBest(TrainerCallback):
     def on_evaluate(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if args.metric_for_best_model is None or not state.global_step:
             return
-        *earlier, latest = _merits(args, state)
+        *earlier, latest = _merits(args, state).values()
         stop = out_of_patience(args, state)
         if stop and not control.should_training_stop:
             logger.info("Stopping early at step %d: no better %s.", state.global_step, args.metric_for_best_model)
@@ -208,8 +248,7 @@ class KeepBest(TrainerCallback):
         control.should_save |= args.save_strategy != "no" and (stop or latest > max(earlier, default=-math.inf))
 
 
-def _merits(args: RunArguments, state: TrainerState) -> list[float]:
-    """Return the metric at each evaluation after training began, negated if necessary so that higher is better."""
+def _merits(args: RunArguments, state: TrainerState) -> dict[int, float]:
+    """Return the metric by step, for each evaluation after training began, with its sign such that higher is better."""
     name, sign = f"eval_{args.metric_for_best_model}", 1 if args.greater_is_better else -1
-    by_step = {entry["step"]: sign * entry[name] for entry in state.log_history if name in entry and entry["step"]}
-    return list(by_step.values())
+    return {int(log["step"]): sign * log[name] for log in state.log_history if name in log and log["step"]}

@@ -20,6 +20,7 @@ from prmtrain.config.spec import SPEC_FILE
 from prmtrain.errors import InputError, first_line
 from prmtrain.model.saving import make_saveable
 from prmtrain.runtime import ranks
+from prmtrain.runtime.disk import lack_of_room
 from prmtrain.training import checkpoints, distributed
 from prmtrain.training.arguments import RunArguments
 from prmtrain.training.checkpoints import Checkpoint, KeepBest, out_of_patience
@@ -48,6 +49,7 @@ class ResumableTrainer(compat.CheckpointHook, StepTrainer):
         self.manifest: dict[str, Any] = {}  # what each checkpoint's manifest holds
         self.summary: dict[str, Any] = {}  # what `metrics.json` says of the data
         self.saved_step = 0
+        self._passed_over: set[int] = set()  # the steps of checkpoints that this run could not resume from
         self.stop_requested = False
         self.has_started = False
         self.eval_metrics: dict[str, float | None] = {}  # of the latest evaluation
@@ -74,6 +76,7 @@ class ResumableTrainer(compat.CheckpointHook, StepTrainer):
         if checkpoint is not None:
             self.saved_step = checkpoint.step
             self._earlier = checkpoint.manifest.get("totals", self._earlier)
+        self._passed_over = checkpoints.steps_after(self.folder, self.saved_step)
 
     def rehearse_saving(self) -> None:
         """Save the untrained model once, so that what would stop a save shows before any work can be lost."""
@@ -205,12 +208,23 @@ class ResumableTrainer(compat.CheckpointHook, StepTrainer):
         with self._saving(folder, leftover=folder):
             self.write_stock_checkpoint()
         totals = self.totals()  # which also waits for every rank's shard
+        self._passed_over.discard(step)
         if args.should_save:
-            if not args.save_only_model:
-                with self._saving(folder, leftover=folder):
-                    checkpoints.write_manifest(folder, {**self.manifest, "totals": totals})
-            checkpoints.remove_old(self.folder, args.kept_checkpoints, newest=step, best=self.state.best_global_step)
+            with self._saving(folder, leftover=folder):
+                checkpoints.write_manifest(folder, {**self.manifest, "totals": totals}, not args.save_only_model)
+            best = self.state.best_global_step
+            checkpoints.remove_old(
+                self.folder, args.kept_checkpoints, newest=step, best=best, unusable=self._passed_over
+            )
         self.saved_step = self.saved_step if args.save_only_model else step
+
+    def load_best(self) -> None:
+        """Load the best checkpoint that is undamaged. Every rank must call it."""
+        state = self.state
+        state.best_global_step = step = checkpoints.best_undamaged(self.args, state)
+        state.best_model_checkpoint = str(checkpoints.path_of(self.folder, step))
+        if step != state.global_step:
+            super().load_best()
 
     def save_model(self, output_dir: str | None = None, *_: Any, **__: Any) -> None:
         """Save a checkpoint's model or, with no folder, the final one. Every rank must call it."""
@@ -252,10 +266,11 @@ class ResumableTrainer(compat.CheckpointHook, StepTrainer):
             yield
         except Exception as error:  # each writer reports a full disk in its own way, one as a bare Exception
             free = f"{shutil.disk_usage(self.folder).free / 2**20:,.0f} MiB"
+            room = lack_of_room(error, leftover)
             shutil.rmtree(leftover, ignore_errors=True)
-            if isinstance(error, InputError):
+            if isinstance(error, InputError) and room is None:
                 raise
-            cause = f"{first_line(error).rstrip('.')}. Its disk had {free} free"
+            cause = f"{room or first_line(error).rstrip('.')}. Its disk had {free} free"
             raise InputError(f"cannot save {folder}: {cause}. {self._what_is_left()}") from error
 
     def _what_is_left(self) -> str:

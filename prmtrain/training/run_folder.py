@@ -30,13 +30,14 @@ from prmtrain.data.ledger import IN_FOLDER, Rejects
 from prmtrain.errors import InputError, counted, first_line
 from prmtrain.model.attention.kernels import without_cudnn
 from prmtrain.runtime import ranks
+from prmtrain.runtime.checksums import MANIFEST_FILE
 from prmtrain.runtime.files import write_json
 from prmtrain.runtime.hardware import device_name
 from prmtrain.runtime.locks import locked
 from prmtrain.training import checkpoints, distributed, hub, tracking
 from prmtrain.training.checkpoints import Checkpoint, Fingerprint
 from prmtrain.training.resumable import ResumableTrainer, Stopped
-from prmtrain.training.summaries import reporting_progress
+from prmtrain.training.summaries import list_names, reporting_progress
 
 logger = logging.getLogger(__name__)
 
@@ -83,13 +84,20 @@ def begun_recipe(folder: Path, kind: type[SectionT]) -> SectionT | None:
     return _stored_recipe(folder, kind)
 
 
-def begin(folder: Path, recipe: Section, fingerprint: Fingerprint, planned_steps: int, rejects: Rejects) -> Start:
-    """Return where the run starts. Unless it is already finished, prepare the folder for it.
+def begin(
+    folder: Path,
+    recipe: Section,
+    fingerprint: Fingerprint,
+    planned_steps: int,
+    rejects: Rejects,
+    checkpoint: Checkpoint | None,
+) -> Start:
+    """Return where the run starts, given its newest usable checkpoint. Unless it is finished, prepare the folder.
 
     That removes incomplete checkpoints, temporary files and old metrics, and saves the recipe and the rejected rows. A
-    checkpoint that does not match `fingerprint` is an error.
+    checkpoint that does not match `fingerprint` is an error, and so is having damaged ones only.
     """
-    if (checkpoint := checkpoints.newest_complete(folder)) is not None:
+    if checkpoint is not None:
         fingerprint.check(checkpoint)
     changed = _changed_keys(folder, recipe) if _is_run(folder) else []
     if (folder / METRICS_FILE).exists():
@@ -99,13 +107,19 @@ def begin(folder: Path, recipe: Section, fingerprint: Fingerprint, planned_steps
         if checkpoint is None or planned_steps <= metrics.get("planned_steps", metrics["steps"]):
             logger.warning("%s is already finished%s.", folder, _despite(changed))
             return Start(finished=metrics)
+    if checkpoint is None and (damaged := checkpoints.complete_steps(folder)):
+        names = list_names([checkpoints.path_of(folder, step).name for step in damaged])
+        raise InputError(
+            f"cannot resume {folder}: every checkpoint is damaged ({names}). "
+            "Restore one from a copy or, to train again from the start, remove them."
+        )
     if checkpoint is not None:
         note = f", with {' and '.join(changed)} changed" if changed else ""
         logger.info("Resuming from %s%s.", checkpoint.folder, note)
     if _is_run(folder):
         checkpoints.remove_cut_off(folder)
-        for draft in folder.glob(".*.[0-9]*.tmp"):
-            draft.unlink()
+        for temporary in folder.glob(".*.[0-9]*.tmp"):  # as release 0.1.0 named them
+            temporary.unlink()
     (folder / METRICS_FILE).unlink(missing_ok=True)
     write_yaml(folder / RECIPE_FILE, recipe.model_dump(mode="json"), _RECIPE_HEADING)
     rejects.save(folder / IN_FOLDER)
@@ -164,12 +178,13 @@ def fit(
     args.recipe = flatten(recipe.model_dump(mode="json"))
     with ExitStack() as stack:
 
-        def claim() -> Start:
+        def claim() -> None:
             stack.enter_context(locked(folder, f"another run is writing to {folder}."))
             check_free(folder, resume=recipe.train.resume)
-            return begin(folder, recipe, fingerprint, trainer.planned_steps, rejects)
 
-        start = ranks.on_main(claim)
+        ranks.on_main(claim)
+        newest = checkpoints.newest_complete(folder, saves=args.should_save) if recipe.train.resume else None
+        start = ranks.on_main(lambda: begin(folder, recipe, fingerprint, trainer.planned_steps, rejects, newest))
         if (metrics := start.finished) is None:
             earlier = start.checkpoint.manifest.get("wandb_run") if start.checkpoint else None
             wandb_run = stack.enter_context(tracking.wandb_run(args, earlier))
@@ -195,7 +210,7 @@ def _train(trainer: ResumableTrainer, checkpoint: Checkpoint | None, *, show_bar
     args = trainer.args
     trainer.begin(checkpoint)
     if checkpoint is not None:
-        if not all(ranks.gather(checkpoint.folder.is_dir())):
+        if not all(ranks.gather((checkpoint.folder / MANIFEST_FILE).is_file())):
             raise InputError(f"not every node sees {checkpoint.folder}. Put train.output_dir on a shared disk.")
         args.eval_on_start = False
     resumed_step = trainer.saved_step

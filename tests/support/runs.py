@@ -92,6 +92,14 @@ def as_if_killed(run, copy, step):
     return copy
 
 
+def zero_a_fifth(file):
+    """Damage a file without changing its size."""
+    size = file.stat().st_size
+    with file.open("rb+") as stream:
+        stream.seek(size * 2 // 5)
+        stream.write(bytes(size // 5))
+
+
 def logged(folder, name):
     return [(row["step"], row[name]) for row in tiny.parse_jsonl((folder / "log.jsonl").read_text()) if name in row]
 

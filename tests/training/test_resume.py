@@ -18,7 +18,7 @@ from prmtrain.runtime.locks import locked
 from prmtrain.training import checkpoints
 from prmtrain.training.resumable import ResumableTrainer
 from tests.support import STORED, runs, tiny
-from tests.support.runs import ROOT, as_if_killed, logged, metrics, scores, wait_until, weights
+from tests.support.runs import ROOT, as_if_killed, logged, metrics, scores, wait_until, weights, zero_a_fifth
 
 pytestmark = pytest.mark.slow
 
@@ -30,6 +30,12 @@ RESUME = (*SHORT, "train.resume=true")
 
 def steps_in(folder):
     return sorted(int(path.name.partition("-")[2]) for path in folder.glob("checkpoint-*"))
+
+
+def flip_a_bit(file):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
 
 
 def contents(folder):
@@ -95,6 +101,67 @@ def test_a_checkpoint_that_is_not_whole_is_passed_over(train, tmp_path, name, da
     assert train(*RESUME).metrics["resumed_from_step"] == 2
     assert torch.equal(weights(folder), weights(whole.folder))
     assert steps_in(folder) == [1, 2, 3, 4, 5, 6]
+
+
+def test_damage_to_any_file_is_named_and_the_checkpoint_before_is_used(train, tmp_path, caplog):
+    whole = train(*RESUME, name="whole")
+    folder = as_if_killed(whole.folder, tmp_path / "run", 3)
+    for file in sorted((folder / "checkpoint-3").iterdir()):
+        content = file.read_bytes()
+        flip_a_bit(file)
+        assert checkpoints.newest_complete(folder).step == 2
+        assert f"{file.name} is damaged" in caplog.messages[-1]
+        file.write_bytes(content)
+    assert checkpoints.newest_complete(folder).step == 3
+    zero_a_fifth(folder / "checkpoint-3/model.safetensors")
+    resumed = train(*RESUME)
+    assert "checkpoint-3: model.safetensors is damaged: its checksum has changed" in resumed.err
+    assert resumed.metrics["resumed_from_step"] == 2
+    assert torch.equal(weights(folder), weights(whole.folder))
+
+
+def test_a_damaged_checkpoint_takes_no_place_among_those_kept(train, tmp_path):
+    folder = as_if_killed(train(*SHORT, "train.max_steps=3", name="whole").folder, tmp_path / "run", 3)
+    zero_a_fifth(folder / "checkpoint-3/optimizer.pt")
+    assert train(*RESUME, "train.max_steps=4", "train.save_steps=2", "train.save_total_limit=2").code == 0
+    assert steps_in(folder) == [2, 4]
+
+
+def test_a_run_with_only_damaged_checkpoints_does_not_start_again(train, tmp_path):
+    folder = as_if_killed(train(*SHORT, "train.max_steps=2", name="whole").folder, tmp_path / "run", 2)
+    zero_a_fifth(folder / "checkpoint-1/optimizer.pt")
+    zero_a_fifth(folder / "checkpoint-2/rng_state.pth")
+    before, run = contents(folder), train(*RESUME)
+    assert (run.code, contents(folder)) == (2, before)
+    assert "every checkpoint is damaged (checkpoint-1, checkpoint-2)" in run.err
+
+
+@pytest.mark.parametrize("extra", [(), ("lora.r=2", "train.save_only_model=true")])
+def test_a_damaged_checkpoint_is_refused_as_a_model(cli, train, rows_file, tmp_path, extra):
+    checkpoint = train(*extra, name="whole").folder / "checkpoint-2"
+    (checkpoint / "optimizer.pt").unlink(missing_ok=True)  # which a model does not need
+    assert scores(checkpoint) == scores(checkpoint.parent)
+    flip_a_bit(file := next(checkpoint.glob("*.safetensors")))
+    for run in (cli("score", rows_file, "--model", checkpoint), train(f"model.name_or_path={checkpoint}")):
+        assert (run.code, f"{file.name} is damaged: its checksum has changed" in run.err) == (2, True)
+
+
+@pytest.mark.parametrize("release", ["v1/run/checkpoint-5", "0.1.0-unfinished/run/checkpoint-2"])
+def test_damage_to_a_checkpoint_without_checksums_is_found_by_structure(tmp_path, caplog, release):
+    for place, (name, damage) in enumerate(
+        [
+            ("optimizer.pt", zero_a_fifth),
+            ("optimizer.pt", os.remove),
+            ("rng_state.pth", flip_a_bit),
+            ("trainer_state.json", zero_a_fifth),
+            ("model.safetensors", lambda path: os.truncate(path, 9000)),
+        ]
+    ):
+        folder = shutil.copytree(STORED / release, tmp_path / str(place) / "checkpoint-1")
+        assert checkpoints.newest_complete(folder.parent).step == 1
+        damage(folder / name)
+        assert checkpoints.newest_complete(folder.parent) is None
+        assert name in caplog.messages[-1] or "lacks the optimiser's state" in caplog.messages[-1]
 
 
 def test_a_change_refuses_to_resume_and_is_named(train, base_model, rows_file, tmp_path):
@@ -284,7 +351,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(cli, spawn, command, tmp_p
     process.join(120)
     message = (tmp_path / "log").read_text()
     assert process.exitcode == 2, message
-    assert "cannot save" in message and "checkpoint-1 is complete" in message
+    assert "File too large" in message and "cannot save" in message and "checkpoint-1 is complete" in message
     assert (steps_in(folder), contents(folder / "checkpoint-1")) == ([1], before)
     assert cli(*command, f"train.output_dir={folder}").code == 0
     assert torch.equal(weights(folder), weights(tmp_path / "whole"))
@@ -347,6 +414,19 @@ def test_the_best_model_is_kept(train, base_model, worsening, family, saving):
     assert step < 12 == run.metrics["steps"]
     assert steps_in(run.folder) == ([step] if "no" in saving else [step, 12])
     assert scores(run.folder) == scores(run.folder / f"checkpoint-{step}")
+
+
+def test_a_damaged_best_model_gives_way_to_the_next_best(train, worsening, tmp_path):
+    settings = (*worsening, "train.load_best_model_at_end=true", "train.eval_steps=1", "train.max_steps=3")
+    whole = train(*settings, name="whole")
+    (best, _), (second, loss), *_ = sorted(logged(whole.folder, "eval_loss"), key=lambda pair: pair[1])
+    assert max(best, second) < 3
+    folder = as_if_killed(whole.folder, tmp_path / "run", 3)
+    zero_a_fifth(folder / f"checkpoint-{best}/model.safetensors")
+    run = train(*settings)
+    assert f"checkpoint-{best} as the best model: model.safetensors is damaged" in run.err
+    assert (run.metrics["best_step"], run.metrics["eval_loss"]) == (second, loss)
+    assert torch.equal(weights(folder), weights(folder / f"checkpoint-{second}"))
 
 
 @pytest.mark.parametrize("before_the_end", [0, 1, 2])
