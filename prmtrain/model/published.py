@@ -21,7 +21,7 @@ from prmtrain.encoding.pieces import PieceTokenizer
 from prmtrain.errors import InputError, brief
 from prmtrain.model.architecture import is_language_model
 from prmtrain.model.heads.base import head_of, replace_head
-from prmtrain.model.load import open_model
+from prmtrain.model.load import WHOLE_SOLUTIONS, open_model
 from prmtrain.model.source import ModelSource
 from prmtrain.types import CLASSES
 
@@ -41,6 +41,8 @@ _HEADS: dict[ModelFormat, tuple[list[str], int]] = {
     "skywork": (["v_head.summary"], 1),
 }
 _TRL_ADVICE = "If TRL's PRMTrainer trained it, and the second label means correct, give --model-format trl"
+_TRL_SEPARATOR = "\n"  # its default. TRL and axolotl store the one that was used only in a pickle
+_SEPARATOR = "--model-separator (`separator` in Python)"
 _EMBEDDING = re.compile(r"(.*?)(embed_tokens|wte|embeddings\.word_embeddings|word_embeddings)\.weight")
 
 
@@ -50,7 +52,9 @@ def checked_format(format: ModelFormat | None) -> ModelFormat | None:
     return format
 
 
-def scoring_spec(source: ModelSource, format: ModelFormat | None, instruction: str | None) -> PRMSpec:
+def scoring_spec(
+    source: ModelSource, format: ModelFormat | None, instruction: str | None, separator: str | None = None
+) -> PRMSpec:
     """Return how to read a model: as its own `prm.json` says, or as a published `format` does."""
     name = source.name
     if instruction is not None:
@@ -60,16 +64,31 @@ def scoring_spec(source: ModelSource, format: ModelFormat | None, instruction: s
             raise InputError("the instruction is empty.")
         if found := re.search(r"\{(problem|step|n)\}", instruction):
             raise InputError(f"the instruction holds {found[0]}, which a template would fill in.")
+    if separator is not None:
+        if format != "trl":
+            fixed = f"its {SPEC_FILE}" if format is None else f"the {format} format"
+            raise InputError(f"{_SEPARATOR} has no effect on {name}: {fixed} says what ends a step. It is for TRL's.")
+        if not isinstance(separator, str) or not separator:
+            raise InputError(f"{_SEPARATOR} must be text that is not empty, but it is {brief(separator)}.")
     if format is None:
         assert source.spec is not None
         return source.spec
-    logger.info("Reading %s in the %s format.", name, format)
+    if format == "trl" and separator is None:  # a warning, so that it shows from Python too
+        logger.warning(
+            "Reading %s in the trl format, and assuming that it was trained with the step separator %r. "
+            "If it was not, state the right one with %s.",
+            *(name, _TRL_SEPARATOR, _SEPARATOR),
+        )
+    else:
+        stated = "" if separator is None else f", with the step separator {separator!r}"
+        logger.info("Reading %s in the %s format%s.", name, format, stated)
     if format == "fover" and instruction is None:
         raise InputError(
             f"{name} is a FoVer model, and scores rightly only with the instruction that it was trained on. "
             "Give that text with --instruction, or an input whose rows have FoVer's `messages`."
         )
-    values = {"classes": CLASSES[:2], "loss": "cross_entropy", **_spec_fields(format, source.tokenizer, instruction)}
+    values: dict[str, Any] = {"classes": CLASSES[:2], "loss": "cross_entropy"}
+    values |= _spec_fields(format, source.tokenizer, instruction, separator or _TRL_SEPARATOR)
     values["marker_ids"] = PieceTokenizer(source.tokenizer).marker_ids(values["template"])
     if format == "qwen" and len(values["marker_ids"]) != 1:
         raise InputError(f"{name} has Qwen's head, but its tokenizer has no <extra_0> token.")
@@ -78,7 +97,9 @@ def scoring_spec(source: ModelSource, format: ModelFormat | None, instruction: s
     return validate(PRMSpec, values, name)
 
 
-def _spec_fields(format: ModelFormat, tokenizer: PreTrainedTokenizerBase, instruction: str | None) -> dict[str, Any]:
+def _spec_fields(
+    format: ModelFormat, tokenizer: PreTrainedTokenizerBase, instruction: str | None, separator: str
+) -> dict[str, Any]:
     """Return the head, the template and the aggregate that a format's model card describes."""
 
     def named(name: Any) -> Template:
@@ -89,7 +110,7 @@ def _spec_fields(format: ModelFormat, tokenizer: PreTrainedTokenizerBase, instru
     if format == "babelscape":
         return {"head": "scalar", "template": named("babelscape")}
     if format == "trl":
-        return {"head": "classifier", "template": templates.as_in_trl(tokenizer, "\n")}
+        return {"head": "classifier", "template": templates.as_in_trl(tokenizer, separator)}
     if format == "skywork":  # it spells the BOS token before its text
         prefix = (tokenizer.bos_token or "") + "{problem}\n"
         return {"head": "scalar", "template": Template(prefix=prefix, marker="\n", tokenise_apart=True)}
@@ -112,12 +133,24 @@ class SavedPRM:
     """A trained PRM in a folder or on the Hub: one of ours, or a published one in the given or detected `format`."""
 
     def __init__(
-        self, name: str, *, format: ModelFormat | None = None, instruction: str | None = None, **options: Any
+        self,
+        name: str,
+        *,
+        format: ModelFormat | None = None,
+        instruction: str | None = None,
+        separator: str | None = None,
+        **options: Any,
     ) -> None:
-        self.name, self.source = name, open_model(name, **options)
-        self.instruction, self.format = instruction, checked_format(format)
-        if self.source.spec is None:
+        self.name, self.source = name, open_model(name, for_scoring=True, **options)
+        self.instruction, self.separator, self.format = instruction, separator, checked_format(format)
+        if self.source.spec is None and self.source.adapter is not None:
+            if format not in (None, "trl"):
+                raise InputError(f"{name} is a token classifier's adapter, which only the trl format reads.")
+            self.format = "trl"
+        elif self.source.spec is None:
             self.format = format or self._recognised()
+            if format is not None and self._architecture.endswith("ForSequenceClassification"):
+                logger.warning("%s was saved to score whole solutions, so its step scores may mean nothing.", name)
         elif format is not None:
             raise InputError(f"{name} has a {SPEC_FILE}, which says how to read it. Give no format.")
 
@@ -127,16 +160,16 @@ class SavedPRM:
 
     @property
     def has_deep_head(self) -> bool:
-        return self.format not in (None, *_LANGUAGE_MODELS) and len(self._head_layers) > 1
+        return not self._is_stock and len(self._head_layers) > 1
 
     @cached_property
     def spec(self) -> PRMSpec:
-        return scoring_spec(self.source, self.format, self.instruction)
+        return scoring_spec(self.source, self.format, self.instruction, self.separator)
 
     def model(self, **options: Any) -> PreTrainedModel:
         """Load the weights. `options` are those of `ModelSource.model`."""
         head = head_of(self.spec)
-        if self.format in (None, *_LANGUAGE_MODELS):
+        if self._is_stock:
             return self.source.model(head, **options)
         layers, prefix = self._head(len(head.output_names())), self._backbone_prefix
         if not head.fits(self.source.config):
@@ -148,12 +181,23 @@ class SavedPRM:
         head.keep_outputs_exact(model)
         return model
 
+    @property
+    def _is_stock(self) -> bool:
+        """Whether transformers or peft loads the head. Otherwise we build it from its tensors."""
+        return self.format in (None, *_LANGUAGE_MODELS) or self.source.adapter is not None
+
+    @property
+    def _architecture(self) -> str:
+        return (self.source.config.architectures or [""])[0]
+
     def _recognised(self) -> ModelFormat:
         """Detect the format, or raise an error that says how to state it."""
         config = self.source.config
         name = self.source.folder.resolve().name if self.source.folder else self.name
         named = next((kind for kind, form in _NAMES.items() if re.search(form, name.lower())), None)
-        architecture, remote = (config.architectures or [""])[0], getattr(config, "auto_map", None) or {}
+        architecture, remote = self._architecture, getattr(config, "auto_map", None) or {}
+        if architecture.endswith("ForSequenceClassification") and named != "babelscape" and "AutoModel" not in remote:
+            raise InputError(f"{self.name} {WHOLE_SOLUTIONS}.")
         # A language model on the Hub is not downloaded just to be refused.
         plain = not self.source.folder and not remote and not architecture.endswith(("Classification", "Model"))
         layers = [] if plain or not self.source.is_stored else self._head_layers

@@ -42,6 +42,7 @@ class PRM:
         template: str | Mapping[str, Any] | None = None,
         format: ModelFormat | None = None,
         instruction: str | None = None,
+        separator: str | None = None,
         layout: Literal["tree", "rows"] | None = None,
         max_tokens: int = DEFAULT_MAX_TOKENS,
     ) -> None:
@@ -56,6 +57,7 @@ class PRM:
             template: As the recipe's `prm.template`.
             format: A published PRM's layout, such as "trl".
             instruction: The task given to a model in the "fover" or "judge" format.
+            separator: The `step_separator` that a model in the "trl" format was trained with; by default a line break.
             layout: As the recipe's `packing.layout`.
             max_tokens: As the recipe's `packing.max_tokens`.
         """
@@ -67,13 +69,13 @@ class PRM:
         with_tokenizer(source, tokenizer)
         if getattr(source.bare, "lent_backbone", False):
             raise InputError("`train` put this model's backbone under a new head, which it lacks. Use `result.prm`.")
-        if template is not None and (format is not None or instruction is not None):
+        if template is not None and (format, instruction, separator) != (None, None, None):
             raise InputError("a format has its own template and instruction, so give `template` alone or not at all.")
         if template is not None:
             section = validate(PRMSection, {"template": template, "head": source.own_head}, "PRM")
             spec = make_spec(section, source, neutral_class=source.config.num_labels == 3)
         elif format is not None or source.spec is not None:
-            spec = scoring_spec(source, checked_format(format), instruction)
+            spec = scoring_spec(source, checked_format(format), instruction, separator)
         else:
             raise InputError(
                 f"{source.name} has no prm.json to say how it reads a solution. "
@@ -97,18 +99,22 @@ class PRM:
         trust_remote_code: bool = False,
         format: ModelFormat | None = None,
         instruction: str | None = None,
+        separator: str | None = None,
         server: str | None = None,
     ) -> Self:
         """Load a PRM from a folder or the Hub. The arguments mean what the recipe keys of the same names mean.
 
         `format` names a published PRM's layout where it cannot be detected, and `instruction` is a FoVer model's task.
+        `separator` is the `step_separator` that TRL or axolotl trained the model with; by default a line break.
         With `server`, the address of a vLLM server that has this model, no weights are loaded.
         """
         origin = "PRM.from_pretrained"
         settings = validate(ModelSection, {"dtype": dtype, "attn_implementation": attn_implementation}, origin)
         packing = validate(PackingSection, {"layout": layout, "max_tokens": max_tokens}, origin)
         options = {"revision": revision, "trust_remote_code": trust_remote_code}
-        saved = SavedPRM(os.fspath(name_or_path), format=format, instruction=instruction, **options)
+        saved = SavedPRM(
+            os.fspath(name_or_path), format=format, instruction=instruction, separator=separator, **options
+        )
         if server is not None:
             return cls(VLLMScorer(saved, server))
         return cls(LocalScorer.load(saved, settings, packing, None if device is None else torch.device(device)))

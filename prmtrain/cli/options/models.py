@@ -21,6 +21,9 @@ SCORING_KEYS = (
 
 def add_model_arguments(parser: ArgumentParser, *, serves: bool = True) -> None:
     parser.add_argument("--model-format", choices=get_args(ModelFormat), help="of a published PRM (default: detected)")
+    parser.add_argument(
+        "--model-separator", metavar="TEXT", help=r"the step_separator of a TRL or axolotl PRM (default: '\n')"
+    )
     parser.add_argument("--instruction", metavar="TEXT", help="a FoVer model's task, or @FILE to read it from a file")
     if serves:
         parser.add_argument("--server", metavar="URL", help="score through a vLLM server that has the model")
@@ -29,7 +32,7 @@ def add_model_arguments(parser: ArgumentParser, *, serves: bool = True) -> None:
 def saved_prms(
     names: Sequence[str], arguments: Namespace, settings: ModelSection, inputs: Sequence[Listing] = ()
 ) -> list["SavedPRM"]:
-    """Open and check the models, without their weights. `--instruction` goes to those that take one."""
+    """Open and check the models, without their weights. A flag that suits only some of them goes to those."""
     from prmtrain.encoding.templates import FOVER_INSTRUCTION
     from prmtrain.model.published import SavedPRM
 
@@ -44,6 +47,9 @@ def saved_prms(
             files = (table for listing in inputs for table in listing.tables if table.file and table.file.is_file())
             found = (fover_instruction(next(table.rows(), None)) for table in files)
             saved.instruction = next((each for each in found if each and each != FOVER_INSTRUCTION), None)
+    if (separator := arguments.model_separator) is not None:
+        for saved in [saved for saved in models if saved.format == "trl"] or models:
+            saved.separator = separator.replace("\\n", "\n").replace("\\t", "\t")  # which a shell leaves as typed
     for saved in models:
         _ = saved.spec  # so that a fault shows before any scoring
     return models
