@@ -8,45 +8,75 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
+from types import ModuleType
 
 import prmtrain
-from prmtrain.cli import label
-from prmtrain.cli.options.recipes import refuse_flags
-from prmtrain.config.load import without_dashes
 from prmtrain.errors import InputError, suggest
 from prmtrain.runtime import launch
-from prmtrain.runtime.files import reserved_stdout
+from prmtrain.runtime.memory_limit import explain_memory, watch_if_limited
 
 # In the order of --help. Each is a module here, with `configure(parser)`, `run(arguments)` and its help as docstring.
+# They are imported within `main`, which can then explain a memory limit that is too low even for that.
 _NAMES = "train convert inspect score eval export sft sweep label search select doctor init"
-_COMMANDS = {name: import_module(f"prmtrain.cli.{'evaluate' if name == 'eval' else name}") for name in _NAMES.split()}
+_COMMANDS = _NAMES.split()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
-    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    if argv is None:  # this process is the command's own
+        watch_if_limited()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # Read when torch is imported. Threads that spin while they wait starve each other beside any other busy process.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    words, arguments = list(sys.argv[1:] if argv is None else argv), None
     try:
-        with _notes_on_stderr():
-            with reserved_stdout():
-                _COMMANDS[arguments.command].run(arguments)
-            sys.stdout.flush()
+        arguments = _parse(words)
+        _run(arguments, words)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (InputError, OSError) as error:
-        print(f"prmtrain: error: {error}", file=sys.stderr)
-        return 2
-    except SystemExit as stop:  # a run that was stopped, and has saved
-        return int(stop.code or 0)
+    except SystemExit as stop:
+        if arguments is None:  # from the parser
+            raise
+        return int(stop.code or 0)  # a run that was stopped, and has saved
     except KeyboardInterrupt:
         print("prmtrain: interrupted", file=sys.stderr)
         return 130
+    except BaseException as error:  # a panic in tokenizers is no Exception
+        if (message := _explain(error, arguments)) is None:
+            raise
+        print(f"prmtrain: error: {message}", file=sys.stderr)
+        return 2
     return 0
+
+
+def _run(arguments: argparse.Namespace, words: Sequence[str]) -> None:
+    from prmtrain.cli.options.idle import refuse_idle_flags
+    from prmtrain.runtime.files import reserved_stdout
+
+    refuse_idle_flags(arguments, words)
+    with _notes_on_stderr(), reserved_stdout():
+        _module(arguments.command).run(arguments)
+
+
+def _explain(error: BaseException, arguments: argparse.Namespace | None) -> str | None:
+    """Return the message for an error that the user can mend, or None for a fault of ours."""
+    if (message := explain_memory(error)) or isinstance(error, InputError):
+        return message or str(error)
+    if isinstance(error, OSError) and error.errno is None:  # in our words, such as about a server
+        return str(error)
+    from prmtrain.runtime.disk import explain_lack_of_room
+
+    given = (getattr(arguments, name, None) for name in ("output", "output_dir"))
+    message = explain_lack_of_room(error, [Path(path) for path in given if path not in (None, "-")])
+    return message or (str(error) if isinstance(error, OSError) else None)
+
+
+def _module(command: str) -> ModuleType:
+    return import_module(f"prmtrain.cli.{'evaluate' if command == 'eval' else command}")
 
 
 def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
@@ -59,7 +89,8 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     )
     parser.add_argument("--version", action="version", version=f"prmtrain {prmtrain.__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in _COMMANDS.items():
+    for name in _COMMANDS:
+        command = _module(name)
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         subparser.set_defaults(command=name)
         command.configure(subparser)
@@ -67,6 +98,10 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
+    from prmtrain.cli import label
+    from prmtrain.cli.options.recipes import refuse_flags
+    from prmtrain.config.load import without_dashes
+
     parser, commands = parsers()
     if argv[:1] == ["label"]:
         return label.parse(commands["label"], argv[1:])

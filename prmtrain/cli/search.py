@@ -31,7 +31,6 @@ logger = logging.getLogger(__name__)
 
 CACHE_TOKENS = 32_768
 _KEYS = ("packing", *(f"model.{key}" for key in ("dtype", "revision", "attn_implementation", "trust_remote_code")))
-_NEED_A_MODEL = ("aggregate", "cache_tokens", "model_format", "instruction", "server")
 _METHODS: dict[str, type[Method]] = {method.name: method for method in (Greedy, Beam, BestOfN, Majority, Single)}
 # These need no PRM. Each is best-of-N with some of its fields fixed.
 _BASELINES: dict[str, dict[str, Any]] = {"majority": {"vote": "plain"}, "single": {"vote": "plain", "samples": 1}}
@@ -143,8 +142,8 @@ def _check(arguments: Namespace, methods: list[Method]) -> None:
     """Refuse a launcher, and flags that would have no effect."""
     if launch.size() > 1:
         raise InputError("`search` runs in one process. Start it without a launcher.")
-    if arguments.model is None and (idle := [key for key in _NEED_A_MODEL if getattr(arguments, key) is not None]):
-        raise InputError(f"{flag(idle[0])} has no effect without --model.")
+    if arguments.model is None and arguments.aggregate is not None:
+        raise InputError("--aggregate has no effect without --model.")
     if arguments.samples_output and not any(isinstance(method, BestOfN) for method in methods):
         raise InputError("--samples-output needs whole samples: add best-of-n, majority or single to --method.")
 

@@ -16,7 +16,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--output-dir", required=True, metavar="D", help="the same folder continues a sweep")
     add("--recipe", help="the base recipe (default: the one in the file's `command`)")
     add("--count", type=at_least(1), help="trials in all (default: run_cap, the whole grid, or 20)")
-    add("--seed", type=int, default=0, help="the seed of the search (default: 0)")
+    add("--seed", type=int, help="the seed of the search (default: 0)")
     add("--launch", metavar="CONFIG", help="run trials under `accelerate launch`: a file, or e.g. zero3")
     add("--gpus", metavar="0,1,...", help="run trials side by side on these GPUs")
     add("--gpus-per-trial", type=at_least(1), default=1, metavar="N", help="more than 1 needs --launch")
@@ -34,6 +34,8 @@ def run(arguments: Namespace) -> None:
     launcher = Launcher.from_options(arguments.launch, arguments.gpus, arguments.gpus_per_trial)
     sweep = load_sweep(arguments.sweep)
     recipe = base_recipe(sweep, arguments.recipe, arguments.overrides)
-    options = {key: getattr(arguments, key) for key in ("count", "seed", "retry_failed")}
+    if sweep.method == "grid" and arguments.seed is not None:
+        raise InputError("--seed has no effect on a grid, which draws nothing at random. A trial's is train.seed.")
+    options = {"count": arguments.count, "seed": arguments.seed or 0, "retry_failed": arguments.retry_failed}
     if (report := run_sweep(sweep, recipe, user_path(arguments.output_dir), launcher, **options)) is not None:
         show(report)
