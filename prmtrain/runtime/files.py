@@ -117,6 +117,8 @@ def new_folder(folder: Path, *, last: str) -> Iterator[Path]:
         if names:
             raise InputError(f"another process is writing in {folder}. If none is, remove {folder / names[0]}.")
     in_place = target.exists()
+    with naming_errors(folder):
+        target.parent.mkdir(parents=True, exist_ok=True)
     with _temporary_in(target if in_place else target.parent, folder) as staging:
         with naming_errors(folder):
             staging.mkdir()

@@ -38,8 +38,8 @@ _MODULE = "modeling_prm"
 
 def export(saved: SavedPRM, folder: Path, *, babelscape: bool, dtype: DType) -> float:
     """Write the model and its card, and return the largest change in a step's score."""
+    _check_possible(saved, babelscape)
     with new_folder(folder, last="config.json") as staged:  # nothing loads without that file
-        _check_possible(saved, babelscape)
         expected = _scores(saved)
         with library_writing(staged, folder):
             _write(saved, staged, folder.resolve().name, babelscape, dtype)
