@@ -12,12 +12,10 @@ import platform
 import random
 import shutil
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from importlib.metadata import distributions
-from pathlib import Path
 from statistics import median
 from typing import Any, cast
 
@@ -43,6 +41,7 @@ from prmtrain.packing.plan import make_packs
 from prmtrain.runtime import launch, ranks
 from prmtrain.runtime.files import user_path
 from prmtrain.runtime.hardware import device_name
+from prmtrain.runtime.temporary import temporary_path
 from prmtrain.training.arguments import RunArguments, checked_extras, mixed_precision, training_arguments
 from prmtrain.training.defaults import model_source, resolve
 from prmtrain.training.train import train
@@ -257,9 +256,7 @@ def trial(recipe: Recipe, device: torch.device) -> dict[str, Any]:
     packs = min(packs, ranks.count() * max(recipe.train.packs_per_pass or 1, 1 if on_cpu else _GPU_PACKS))
     with ExitStack() as stack:
         disk = next(parent for parent in output.parents if parent.is_dir())
-        folder = Path(
-            ranks.on_main(lambda: stack.enter_context(tempfile.TemporaryDirectory(prefix=".doctor-", dir=disk)))
-        )
+        folder = ranks.on_main(lambda: stack.enter_context(temporary_path(disk)))
         kept = {key: value for key, value in recipe.train.model_dump().items() if key.startswith(_KEPT)}
         kept |= {"max_steps": _STEPS, "packs_per_step": packs, "output_dir": str(folder / "run")}
         kept |= {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}

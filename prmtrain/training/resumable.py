@@ -1,5 +1,6 @@
 """A trainer that may be stopped at any moment: it saves atomically, and never saves weights that are not finite."""
 
+import copy
 import math
 import shutil
 import time
@@ -285,6 +286,9 @@ def _save_weights(model: Any, folder: Path, weights: dict[str, Tensor] | None, *
         return
     if weights is not None:  # in a gathered copy, tied weights are separate and would be saved twice
         weights = {name: tensor for name, tensor in weights.items() if name not in model.all_tied_weights_keys}
+    if ranks.index():  # with save_on_each_node; transformers would write on the first rank only
+        model = copy.copy(model)
+        model.should_save_on_this_rank = lambda _: True
     # Trainer reloads a checkpoint by the names in memory, and passes over the published names of some weights.
     model.save_pretrained(folder, state_dict=weights, save_original_format=final)
 

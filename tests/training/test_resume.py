@@ -418,9 +418,8 @@ def test_the_best_model_is_kept(train, base_model, worsening, family, saving):
 
 def test_a_damaged_best_model_gives_way_to_the_next_best(train, worsening, tmp_path):
     settings = (*worsening, "train.load_best_model_at_end=true", "train.eval_steps=1", "train.max_steps=5")
-    settings += ("train.greater_is_better=true",)  # so that the best two are neither the first nor the last
     whole = train(*settings, name="whole")
-    *_, (second, loss), (best, _) = sorted(logged(whole.folder, "eval_loss"), key=lambda pair: pair[1])
+    (best, _), (second, loss), *_ = sorted(logged(whole.folder, "eval_loss")[:5], key=lambda pair: pair[1])
     assert max(best, second) < 5
     folder = as_if_killed(whole.folder, tmp_path / "run", 5)
     zero_a_fifth(folder / f"checkpoint-{best}/model.safetensors")
