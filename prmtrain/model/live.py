@@ -84,7 +84,8 @@ class LiveModel(ModelSource):
 
     def require_head(self, head: Head) -> None:
         if not self.has_head(head):
-            found = type(self.bare).__name__ + f" with {counted(self.config.num_labels, 'label')}" * self._is_classifier
+            labels = counted(self.config.num_labels or 0, "label")
+            found = type(self.bare).__name__ + f" with {labels}" * self._is_classifier
             raise InputError(
                 f"the model is a {found}, which has no {head.name} head over {', '.join(head.spec.classes)}. "
                 "Check prm.head and data.neutral."

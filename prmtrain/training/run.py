@@ -135,7 +135,8 @@ class Run(TrainerCallback):
                 model, self.head, self.given.lora, base=base, revision=revision, seed=self.arguments.seed
             )
         elif self.source.adapter is None:
-            model.base_model.trained_by_prmtrain = True  # a live one no longer has the weights that it was loaded with
+            backbone: Any = model.base_model
+            backbone.trained_by_prmtrain = True  # a live one no longer has the weights that it was loaded with
         if device is not None:
             model.to(device)
         if distributed.is_plain(self.arguments):
