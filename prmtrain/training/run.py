@@ -27,6 +27,7 @@ from prmtrain.model.source import ModelSource
 from prmtrain.objectives.base import Objective
 from prmtrain.packing.sizes import PackSettings
 from prmtrain.runtime import ranks
+from prmtrain.runtime.disk import library_writing
 from prmtrain.runtime.files import user_path
 from prmtrain.runtime.hardware import explaining_memory
 from prmtrain.scoring.prm import PRM
@@ -134,7 +135,8 @@ class Run(TrainerCallback):
                 model, self.head, self.given.lora, base=base, revision=revision, seed=self.arguments.seed
             )
         elif self.source.adapter is None:
-            model.base_model.trained_by_prmtrain = True  # a live one no longer has the weights that it was loaded with
+            backbone: Any = model.base_model
+            backbone.trained_by_prmtrain = True  # a live one no longer has the weights that it was loaded with
         if device is not None:
             model.to(device)
         if distributed.is_plain(self.arguments):
@@ -202,7 +204,8 @@ class Run(TrainerCallback):
         with torch.random.fork_rng(devices=[]):
             base = self.source.model(unquantised, **self._model_options())
         make_saveable(base)
-        base.save_pretrained(self.folder / lora.BASE_FOLDER)
+        with library_writing(folder := self.folder / lora.BASE_FOLDER, folder):
+            base.save_pretrained(folder)
 
     def _summary(self) -> dict[str, Any]:
         """Describe the data in the log, and return that part of `metrics.json`."""
