@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from prmtrain.cli.options.inputs import add_input_arguments, input_settings, ledger_for, require_effect
+from prmtrain.cli.options.inputs import add_input_arguments, input_settings, ledger_for
 from prmtrain.config.recipe import DataSection
 from prmtrain.data.convert import fover_rows, trl_rows
 from prmtrain.data.ledger import Ledger
@@ -39,7 +39,7 @@ def run(arguments: Namespace) -> None:
 def _convert(arguments: Namespace, data: DataSection, ledger: Ledger) -> None:
     from prmtrain.data.supervision import settle_neutral
 
-    require_effect([listing := replace(list_source(data.train[0]), needs_labels=True)])
+    listing = replace(list_source(data.train[0]), needs_labels=True)
     traces, losses = read_source(listing, ledger, data.prm800k), ledger.part()
     if arguments.to == "trace":
         traces = settle_neutral(traces, data.neutral, ledger)

@@ -207,7 +207,7 @@ def _turn(message: Any, name: str, ledger: Ledger, whole: bool) -> tuple[str, st
     for kind in parts.unread:
         ledger.unread(kind)
     if whole:
-        return _ROLES[role], "\n\n".join(filter(None, (parts.reasoning, parts.content, *parts.calls)))
+        return _ROLES[role], "\n\n".join(parts.texts)
     ledger.unread("reasoning", bool(parts.reasoning))
     ledger.unread("tool_calls", len(parts.calls))
     return _ROLES[role], parts.content

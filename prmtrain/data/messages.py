@@ -17,6 +17,11 @@ class Parts(NamedTuple):
     calls: list[str]  # each as `name(arguments)`
     unread: list[str]  # the kind of each other part, such as "images"
 
+    @property
+    def texts(self) -> list[str]:
+        """All that can be read, in the order in which a model writes it."""
+        return [text for text in (self.reasoning, self.content, *self.calls) if text]
+
 
 def message_parts(message: Mapping[str, Any], name: str) -> Parts:
     """Return the parts of a message in OpenAI's, Anthropic's or ShareGPT's shape. Errors call it `name`."""
@@ -24,11 +29,12 @@ def message_parts(message: Mapping[str, Any], name: str) -> Parts:
     reasoning = [text for key in _REASONING if isinstance(text := message.get(key), str) and text.strip()][:1]
     calls = message.get("tool_calls") or message.get("function_call") or []
     calls, texts, unread = list(calls) if isinstance(calls, list) else [calls], [], []
-    for part in content if isinstance(content, list) else [content]:
+    for part in content if isinstance(content, list | tuple) else [content]:
         fields = part if isinstance(part, dict) else {"text": part}
         kind = str(fields.get("type"))
         if kind in _REASONING:
-            reasoning.append(str(fields.get(kind) or fields.get("text") or ""))
+            inner = next(filter(None, map(fields.get, (kind, "text", "content", "summary"))), "")
+            reasoning.append(message_parts({"content": inner}, name).content)  # it may be a list of parts itself
         elif isinstance(fields.get("text"), str):
             texts.append(fields["text"])
         elif kind == "tool_use":

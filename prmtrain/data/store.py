@@ -5,7 +5,7 @@ import mmap
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache, partial
 from typing import IO, Any, Generic, TypeVar
@@ -32,12 +32,17 @@ class Codec(Generic[T]):
     compression: str | None = None  # without it, `load` may return views of the file, and every batch stays open
 
 
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # on a full disk, closing fails as the writing did
+        file.close()
+
+
 class Store(Sequence[T]):
     """A list that is first written and then read. It uses a temporary file, unless given a finished `file` to read."""
 
     def __init__(self, codec: Codec[T], items: Iterable[T] = (), *, file: IO[bytes] | None = None) -> None:
         self._codec, self._file = codec, file or tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, _discard, self._file)
         self._writer: Any = None
         self._waiting: list[T] = []
         self._reads = 0

@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from prmtrain.data.ledger import Ledger
+from prmtrain.data.messages import media_kind, message_parts
 from prmtrain.errors import InputError, brief
 from prmtrain.scoring.scorer import Scorer
 from prmtrain.types import Aggregate, ScoredTrace, Trace
 
 logger = logging.getLogger(__name__)
 
-_REASONING = ("reasoning_content", "reasoning", "thinking")  # as a message's field, or as the type of a part
-_NO_CONTENT = ("role", "name", "id", "index", "tool_call_id")
-_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio")
 
 Text = str | Sequence[dict[str, Any]]  # plain, or the messages of a conversation
 Splitter = Literal["blank_line", "line"] | Callable[[str], Sequence[str]]
@@ -65,7 +63,8 @@ class Reward:
         problems = prompts if self._problem_column is None else columns[self._problem_column]
         if len(problems) != len(completions):
             raise InputError(f"there are {len(problems)} prompts but {len(completions)} completions.")
-        self._report(name for name in _MEDIA_COLUMNS if any(each is not None for each in columns.get(name) or ()))
+        media = ((media_kind(name), values) for name, values in columns.items() if isinstance(values, list))
+        self._report(kind for kind, values in media if kind and any(each is not None for each in values))
         traces = [self._trace(problem, completion) for problem, completion in zip(problems, completions, strict=True)]
         scored = iter(self._scorer.score(filter(None, traces), aggregate=self._aggregate, ledger=Ledger("skip")))
         return [None if trace is None else next(scored) for trace in traces]
@@ -87,46 +86,26 @@ class Reward:
             return prompt
         if not (questions := [message for message in prompt if message.get("role", "user") == "user"]):
             return None
-        texts, unread = _read_message(questions[-1])
-        self._report(unread)
-        return "\n\n".join(texts)
+        return "\n\n".join(self._texts(questions[-1]))
+
+    def _texts(self, message: Mapping[str, Any]) -> list[str]:
+        parts = message_parts({**message, "content": message.get("content") or ""}, "a message")
+        self._report(parts.unread)
+        return parts.texts
 
     def _completion_texts(self, completion: Text) -> list[str]:
         if isinstance(completion, str):
             return [completion]
-        texts = []
-        for message in completion:
-            role = message.get("role", "assistant")
-            own, unread = _read_message(message) if role == "assistant" else ([], [f"{role} messages"])
-            self._report(unread)
-            texts += own
-        return texts
+        roles = [message.get("role", "assistant") for message in completion]
+        self._report(f"{role} messages" for role in roles if role != "assistant")
+        own = (message for message, role in zip(completion, roles, strict=True) if role == "assistant")
+        return [text for message in own for text in self._texts(message)]
 
     def _report(self, unread: Iterable[str]) -> None:
         """Warn once of each kind of content that the model is not given."""
         if new := sorted(set(unread) - self._reported):
             self._reported.update(new)
             logger.warning(
-                "The reward reads text and reasoning only, not %s. Completions that differ only there get one reward.",
+                "The reward does not read %s. Completions that differ only there get one reward.",
                 " or ".join(new),
             )
-
-
-def _read_message(message: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    """Return a message's texts, with its reasoning first, and the kinds of content in it that are not read."""
-    thoughts = {key: message[key] for key in _REASONING if isinstance(message.get(key), str)}
-    unread = [key for key, value in message.items() if value and key not in ("content", *thoughts, *_NO_CONTENT)]
-    texts = [*dict.fromkeys(thoughts.values()), ""]  # some servers send the reasoning under two names
-    content = message.get("content") or []
-    for part in [content] if isinstance(content, str | Mapping) else content:
-        part = {"text": part} if isinstance(part, str) else part
-        if (kind := part.get("type") or "text") in _REASONING:
-            inner = next(filter(None, map(part.get, (kind, "text", "content", "summary"))), None)
-            own, others = _read_message({"content": inner})  # it may be a list of parts itself
-            texts += [*own, ""]
-            unread += others
-        elif isinstance(part.get("text"), str):
-            texts[-1] += part["text"]
-        elif kind != "text" or "text" not in part:
-            unread.append(f"{part.get('type') or 'untyped'} parts")
-    return [text for text in texts if text], unread

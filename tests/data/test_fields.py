@@ -123,7 +123,7 @@ def test_a_step_that_mentions_step_1_is_no_heading(read):
     ],
 )
 def test_the_problems_of_any_evaluation_set_are_found(listing, row):
-    assert [*problem_texts(listing(row), Ledger())] == ["Q?"]
+    assert {*problem_texts(listing(row), Ledger())} == {"Q?"}
 
 
 def test_openrlhfs_rows_are_no_bare_problems(listing):

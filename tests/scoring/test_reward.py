@@ -122,10 +122,8 @@ def test_reasoning_comes_before_the_answer(prm, caplog, message):
 @pytest.mark.parametrize(
     ("question", "completion", "columns", "unread"),
     [
-        ("Q", [{"content": "a", "tool_calls": [{"function": {"name": "f"}}]}], {}, "tool_calls"),
         ("Q", [{"content": "a"}, {"role": "tool", "content": "7"}], {}, "tool messages"),
-        ("Q", [{"content": [{"type": "tool_use"}, {"type": "text", "text": "a"}]}], {}, "tool_use parts"),
-        ([{"type": "image"}, {"type": "text", "text": "Q"}], "a", {}, "image parts"),
+        ([{"type": "image"}, {"type": "text", "text": "Q"}], "a", {}, "images"),
         ("Q", "a", {"images": [["a.png"]]}, "images"),
     ],
 )
@@ -134,4 +132,10 @@ def test_what_is_not_read_is_named_once(prm, caplog, question, completion, colum
     for _ in range(2):
         got = reward([[{"role": "user", "content": question}]], [completion], **columns)
     assert got == [pytest.approx(prm.score("Q", ["a"]).score)]
-    assert [f"only, not {unread}." in message for message in caplog.messages] == [True]
+    assert [f"does not read {unread}." in message for message in caplog.messages] == [True]
+
+
+def test_a_tool_call_is_a_step(prm):
+    calls = [{"function": {"name": "add", "arguments": {"a": 1}}}]
+    (scored,) = prm.reward_function().score_steps(["Q"], [[{"content": "a", "tool_calls": calls}]])
+    assert scored.trace.steps == ("a", 'add({"a": 1})')

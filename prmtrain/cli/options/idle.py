@@ -1,4 +1,4 @@
-"""Refusing a flag that can have no effect, whatever the data, because of the rest of the command line.
+"""Refusing a flag that has no effect, because of the rest of the command line or because the data has nothing for it.
 
 These are the rules that several commands share, or that need to know what was typed. A model, a policy, a search method
 and a labeller each check their own flags.
@@ -6,14 +6,26 @@ and a labeller each check their own flags.
 
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 
+from prmtrain.cli.options.inputs import field_options
 from prmtrain.config.load import is_override, load_recipe
-from prmtrain.data.ledger import rejects_path
+from prmtrain.config.recipe import Source
+from prmtrain.config.section import validate
+from prmtrain.data.ledger import Ledger, rejects_path
+from prmtrain.data.read import read_source
+from prmtrain.data.sources import TEST_SPLITS, TRAINING_SPLITS, list_source
 from prmtrain.errors import InputError
+from prmtrain.runtime.files import user_path
 
 _LOCAL_MODEL = ("packing", "model.dtype", "model.attn_implementation", "--cache-tokens")
 _MODEL = ("--model-format", "--model-separator", "--instruction", "--server", "--perturb", "model", *_LOCAL_MODEL)
+_FOR_DATA = {
+    "step_separator": "no solution in the data is one string. To state a TRL model's, use --model-separator",
+    "zero_means": "no label in the data is a number",
+    "first_step": "no field is read as the number of a wrong step. State one with --column first_error=NAME",
+}
 
 
 def refuse_idle_flags(arguments: Namespace, words: Sequence[str]) -> None:
@@ -50,6 +62,32 @@ def _idle(arguments: Namespace, overrides: list[str]) -> Iterator[tuple[Sequence
     checks_proofs = command == "label" and arguments.labeller.name in ("logic", "isabelle")
     if checks_proofs and not (arguments.policy or arguments.generate):
         yield ["--seed"], "on given proofs, since nothing is drawn at random to check them"
+    paths = (
+        [arguments.input] if "input" in given else [word for word in given.get("inputs", []) if word not in overrides]
+    )
+    for key in _unused_by(paths, arguments):
+        yield [f"--{key.replace('_', '-')}"], f"here: {_FOR_DATA[key]}"
+
+
+def _unused_by(paths: list[str], arguments: Namespace) -> list[str]:
+    """Return the stated keys that act on no row. Reading stops when all have acted, as a rule at the first row."""
+    given, ledger = vars(arguments), Ledger("skip", quiet=True)
+    stated = {key for key in _FOR_DATA if given.get(key) is not None}
+    if not stated or not paths or any(user_path(path).is_fifo() for path in paths):  # a pipe can be read only once
+        return []
+    keys = {key: given.get(key) for key in ("format", "subset")} | field_options(arguments)
+    splits = given["split"] if isinstance(given.get("split"), list) else [given.get("split")]
+    try:
+        for path, split in product(paths, splits or [None]):
+            source = validate(Source, {"path": path, "split": split, **keys}, "INPUT")
+            for _ in read_source(
+                list_source(source, TEST_SPLITS if arguments.command == "eval" else TRAINING_SPLITS), ledger
+            ):
+                if stated <= ledger.used:
+                    return []
+    except InputError:  # the command's own reading reports it
+        return []
+    return [] if ledger.counts["invalid_rows_skipped"] else sorted(stated - ledger.used)
 
 
 def _skips(arguments: Namespace, overrides: list[str]) -> bool:

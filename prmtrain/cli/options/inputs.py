@@ -1,9 +1,7 @@
 """The arguments that the commands which read traces have in common."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from itertools import chain
 from typing import Any, get_args
 
 from prmtrain.config.load import load_recipe
@@ -11,16 +9,8 @@ from prmtrain.config.recipe import OnInvalid, Recipe, Source, ZeroMeans
 from prmtrain.config.registry import FORMATS
 from prmtrain.config.section import validate
 from prmtrain.data.ledger import Ledger, keeping_rejects, rejects_path
-from prmtrain.data.read import read_source
-from prmtrain.data.sources import Listing
 from prmtrain.errors import InputError
 from prmtrain.runtime.files import same_path
-
-_IDLE_IF = {
-    "step_separator": "no solution in the data is one string. To state a TRL model's, use --model-separator",
-    "zero_means": "no label in the data is a number",
-    "first_step": "no field is read as the number of a wrong step. State one with --column first_error=NAME",
-}
 
 
 def add_input_arguments(parser: ArgumentParser, keys: tuple[str, ...]) -> None:
@@ -97,18 +87,6 @@ def field_options(arguments: Namespace) -> dict[str, Any]:
             raise InputError(f"--column {stated} must be OURS=THEIRS, such as problem=body.")
         if columns.setdefault(ours, theirs) != theirs:
             raise InputError(f"--column states {ours!r} twice.")
-    return {"columns": columns or None} | {key: getattr(arguments, key) for key in _IDLE_IF}
-
-
-def require_effect(listings: Sequence[Listing]) -> None:
-    """Raise `InputError` for a flag that has nothing to act on in any input. Reading stops when each has acted."""
-    idle = {key for key in _IDLE_IF for each in listings if getattr(each.source, key) is not None}
-    ledger = Ledger("skip", quiet=True)
-    try:
-        for _ in chain.from_iterable(read_source(each, ledger) for each in listings) if idle else ():
-            if idle <= ledger.used:
-                return
-    except InputError:  # the command's own reading reports it
-        return
-    for key in sorted(idle - ledger.used) if not ledger.counts["invalid_rows_skipped"] else ():
-        raise InputError(f"--{key.replace('_', '-')} has no effect, since {_IDLE_IF[key]}.")
+    return {"columns": columns or None} | {
+        key: getattr(arguments, key) for key in ("step_separator", "zero_means", "first_step")
+    }
