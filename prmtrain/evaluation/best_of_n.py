@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 EXACT_UP_TO = 16  # the largest M for which votes are computed exactly
 _EVERY_N_UP_TO = 2048  # beyond this, only the N that have intervals are reported
 _DRAWS = 2e7  # the samples drawn over all problems, when votes are estimated
+_CELLS = 2**20  # the size of a working array; larger jobs are done in parts, so that memory does not grow with M
 _TIE = 1e-12  # vote totals this close, relatively, are equal
 
 
@@ -59,15 +60,18 @@ def best_of_n_estimates(samples: Samples, size: int, aggregate: Aggregate, resam
     problems = int(samples.problem.max()) + 1
     with_interval = [*(2**power for power in range(size.bit_length())), size]
     sizes = np.array(sorted({*range(1, min(size, _EVERY_N_UP_TO) + 1), *with_interval}))
-    chances = _rank_chances(size, sizes)
     scores: dict[str, Floats] = {how: samples.aggregated(how) for how in AGGREGATES} if samples.has_scores else {}  # type: ignore[arg-type]
     scores |= samples.solution_scores
-    curves = {name: _ranked(samples, own, problems, size) @ chances for name, own in scores.items()}
+    ranked = {
+        name: _ranked(samples, own, problems, size) for name, own in (scores | {"oracle": samples.correct}).items()
+    }
+    curves = _best_ranked(ranked, size, sizes)
+    oracle = curves.pop("oracle")  # it is listed last
     candidates = [scores.get(aggregate), *samples.solution_scores.values()]
     weights = next((own for own in candidates if own is not None and not (own < 0).any()), None)
     if (samples.answer >= 0).any():
         curves |= {name: own[:, sizes - 1] for name, own in _votes(samples, weights, problems, size, seed).items()}
-    curves["oracle"] = _ranked(samples, samples.correct, problems, size) @ chances
+    curves["oracle"] = oracle
 
     estimates: Estimates = {}
     marked = np.isin(sizes, with_interval)
@@ -82,6 +86,17 @@ def best_of_n_estimates(samples: Samples, size: int, aggregate: Aggregate, resam
             ("best_of_n", "majority", str(n)): Estimate(None, reason="no sample has an answer") for n in sizes
         }
     return estimates
+
+
+def _best_ranked(ranked: dict[str, Floats], size: int, sizes: Ints) -> dict[str, Floats]:
+    """Return the [P, sizes] accuracy of choosing the best of N, for each [P, M] table of outcomes by rank."""
+    curves = {name: np.empty((len(table), len(sizes))) for name, table in ranked.items()}
+    width = max(_CELLS // size, 1)
+    for start in range(0, len(sizes), width):
+        chances = _rank_chances(size, sizes[start : start + width])
+        for name, table in ranked.items():
+            curves[name][:, start : start + width] = table @ chances
+    return curves
 
 
 def _rank_chances(size: int, sizes: Ints) -> Floats:
@@ -125,7 +140,11 @@ def _votes(samples: Samples, scores: Floats | None, problems: int, size: int, se
         if size <= EXACT_UP_TO:
             results = [_enumerated(answer, right, each, size) for each in weights]
         else:
-            results = _estimated(answer, right, weights, size, orders, rng)
+            most = max(_CELLS // size, 1)
+            parts = [min(most, orders - done) for done in range(0, orders, most)]
+            results = list(
+                sum(np.array(_estimated(answer, right, weights, size, n, rng)) * (n / orders) for n in parts)
+            )  # type: ignore[arg-type]
         for curve, result in zip(curves.values(), results, strict=True):
             curve[samples.problem[own[0]]] = result
     return curves

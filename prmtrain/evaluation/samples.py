@@ -20,8 +20,9 @@ from numpy.typing import NDArray
 
 from prmtrain.data.ledger import Ledger
 from prmtrain.errors import InputError, brief, counted
+from prmtrain.evaluation.outcomes import Outcomes
 from prmtrain.types import Aggregate, Label, Trace
-from prmtrain.verify.answers import Grader, boxed, normal_form, unboxed
+from prmtrain.verify.answers import Grader
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -29,7 +30,6 @@ Bools = NDArray[np.bool_]
 
 READY_SCORES = ("prm_score", "orm_score", "pred_score")  # fields in which a row may bring its solution's score
 CLASS_FIELD = "classification"  # PRMBench's kind of error
-_PRM800K_FIELDS = {"prm_score", "orm_score", "rating_probs"}
 _KEPT_TRACES = 5000
 _NEUTRAL = {"positive": 1.0, "negative": 0.0, "ignore": math.nan}
 MISSING = "(none)"  # the value of a field that a row lacks
@@ -44,7 +44,7 @@ class Samples:
     scores: Floats  # [S] NaN where the rows have none
     labels: Floats  # [S] the probability of being correct; NaN for none
     correct: Floats  # [N] the outcome; NaN for none
-    answer: Ints  # [N] equal for equal answers; -1 for none
+    answer: Ints  # [N] equal for a problem's answers that vote together; -1 for none
     answerless: Bools  # [N] such a sample takes a place in best-of-N, but cannot be chosen
     solution_scores: dict[str, Floats]  # [N] by the field that held them; NaN for none
     groups: dict[str, tuple[list[str], Ints]]  # by field: its values, and [N] the index of each trace's
@@ -94,11 +94,12 @@ class Collector:
     """Builds `Samples` from traces, one at a time. It finds their scores in `extra`, whoever put them there."""
 
     def __init__(self, grader: Grader, ledger: Ledger, *, fields: Sequence[str], neutral: str) -> None:
-        self._grader, self._ledger, self._neutral = grader, ledger, neutral
+        self._ledger, self._neutral = ledger, neutral
+        self._outcomes = Outcomes(grader, ledger)
         self._values: dict[Label, float] = {None: math.nan, "neutral": _NEUTRAL[neutral]}
         self._scores, self._labels, self._rows = array("d"), array("d"), array("d")
         # Each gives the next free number to a value that it has not seen.
-        self._problems, self._answers = _numbering(), _numbering()
+        self._problems = _numbering()
         self._groups = {name: _numbering() for name in (*fields, CLASS_FIELD)}
         self._first: dict[tuple[bool, bool], str] = {}  # the first row's origin, by (answerless, scored)
         self._traces: list[Trace] = []
@@ -109,28 +110,28 @@ class Collector:
         scores = step_scores_of(extra, length, self._neutral)
         own_scores = [finite_number(extra[name], name) if name in extra else math.nan for name in READY_SCORES]
         own_scores.append(finite_number(extra.get("score"), "score") if scores is None else math.nan)
-        answer, correct = outcome_of(trace, self._grader, self._ledger)
+        problem = self._problems.get(trace.problem, len(self._problems))
+        answer = self._outcomes.add(trace, problem)
         answerless = answer is None and extra.get("is_correct") is not None  # as in PRM800K's own script
         self._first.setdefault((answerless, scores is not None), trace.origin)
         self._scores.fromlist(scores or [math.nan] * length)
         self._labels.extend(map(self._values.get, trace.labels, trace.labels))  # type: ignore[arg-type]
-        voted = -1 if answer is None else self._answers[normal_form(answer)]
         groups = [numbers[field_text(trace, name)] for name, numbers in self._groups.items()]
-        self._rows.fromlist([self._problems[trace.problem], length, correct, voted, answerless, *own_scores, *groups])
+        self._rows.fromlist([self._problems[trace.problem], length, answerless, *own_scores, *groups])
         if len(self._traces) < _KEPT_TRACES:
             self._traces.append(trace)
 
     def finish(self) -> Samples:
         """Return the columns. Either all the traces have step scores or none has, apart from answerless samples."""
-        first = {scored: row for (lacks, scored), row in self._first.items() if not (lacks and self._answers)}
+        answer, correct = self._outcomes.finish()
+        has_answers = (answer >= 0).any()
+        first = {scored: row for (lacks, scored), row in self._first.items() if not (lacks and has_answers)}
         if len(first) > 1:
             raise InputError(f"{first[False]}: the row has no step scores, but {first[True]} has.")
         names = (*READY_SCORES, "score")
-        problem, length, correct, answer, no_answer, *rest = (
-            np.frombuffer(self._rows).reshape(-1, 5 + len(names) + len(self._groups)).T
-        )
+        problem, length, no_answer, *rest = np.frombuffer(self._rows).reshape(-1, 3 + len(names) + len(self._groups)).T
         groups = zip(self._groups.items(), rest[len(names) :], strict=True)
-        answerless = (no_answer > 0) & (answer >= 0).any()  # with no answers at all, none is missing
+        answerless = (no_answer > 0) & has_answers  # with no answers at all, none is missing
         self._ledger.count("answerless_samples_not_chosen", int(answerless.sum()))
         return Samples(
             problem=problem.astype(np.int64),
@@ -138,34 +139,12 @@ class Collector:
             scores=np.frombuffer(self._scores),
             labels=np.frombuffer(self._labels),
             correct=correct,
-            answer=answer.astype(np.int64),
+            answer=answer,
             answerless=answerless,
             solution_scores={name: own for name, own in zip(names, rest, strict=False) if not np.isnan(own).all()},
             groups={name: ([*seen], ids.astype(np.int64)) for (name, seen), ids in groups if [*seen] != [MISSING]},
             traces=self._traces,
         )
-
-
-def outcome_of(trace: Trace, grader: Grader, ledger: Ledger) -> tuple[str | None, float]:
-    """Return a trace's final answer, if it has one, and its outcome: 1, 0, or NaN if that is unknown.
-
-    An outcome that the row states is used as it is. Otherwise the answer is graded, and having none is wrong.
-    """
-    extra, answer = trace.extra, trace.answer
-    if answer is None and extra.get("given_answer") is not None:
-        answer = str(extra["given_answer"])
-    if answer is None and (extra.get("is_correct") is None or _PRM800K_FIELDS.isdisjoint(extra)):
-        answer = next(filter(None, map(boxed, reversed(trace.steps))), None)
-    if (stated := extra.get("is_correct") if trace.correct is None else trace.correct) is not None:
-        if stated not in (0, 1):
-            raise InputError(f"'is_correct' must be true or false, not {brief(stated)}")
-        return answer, float(stated)
-    gold = trace.gold_answer or extra.get("ground_truth_answer")
-    if gold is None or (answer is None and any(label is not None for label in trace.labels)):
-        return answer, math.nan  # a labelled trace without an answer is a prefix, not a sample
-    if answer is None and (answer := unboxed("\n".join(trace.steps))) is not None:
-        ledger.count("answers_taken_from_unboxed_text")
-    return answer, float(answer is not None and grader.is_right(answer, str(gold)))
 
 
 def collect(traces: Iterable[Trace], collector: Collector, ledger: Ledger) -> Samples:

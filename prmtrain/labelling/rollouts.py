@@ -26,7 +26,8 @@ from prmtrain.labelling.runner import RunOptions
 from prmtrain.policy import Completion, PolicySettings, Prompt
 from prmtrain.runtime.digests import digest
 from prmtrain.types import Label, Trace
-from prmtrain.verify.answers import Grader, final_answer, is_right, stated_answer
+from prmtrain.verify.answers import GRADING_VERSION, Grader
+from prmtrain.verify.extract import final_answer, own_answer, stated_answer
 
 logger = logging.getLogger(__name__)
 
@@ -132,19 +133,25 @@ class Rollouts(PolicyLabeller):
             if completion.finish == "length" or not steps:
                 counts["solutions_dropped_as_cut_off" if steps else "solutions_dropped_as_empty"] += 1
                 continue
-            gold, answer = problem.gold_answer, final_answer(completion.text, problem.gold_answer)
+            gold, answer = problem.gold_answer, final_answer(completion.text)
             known: dict[str, Any] = {"answer": answer, "gold_answer": gold, "correct": None if answer else False}
             traces.append(Trace(problem.text, steps, id=f"{problem.id}/{place}", extra=problem.extra, **known))
         return traces
 
     def _graded(self, trace: Trace, counts: Counter[str]) -> Trace:
         """Return the trace with its outcome, if its last step states an answer."""
-        gold = str(trace.gold_answer)
-        if trace.correct is not None or (answer := trace.answer or stated_answer(trace.steps[-1], gold)) is None:
+        gold, last = str(trace.gold_answer), trace.steps[-1]
+        answer = own_answer(trace.answer, gold, last) or stated_answer(last)
+        if trace.correct is not None or answer is None:
             return trace
-        correct = is_right(answer, gold, self._grader)
-        counts["solutions_not_graded_in_time"] += correct is None
-        return replace(trace, answer=answer, correct=correct)
+        return replace(trace, answer=answer, correct=self._verdict(answer, gold, "solutions", counts))
+
+    def _verdict(self, answer: str | None, gold: str, source: str, counts: Counter[str]) -> bool | None:
+        """Return whether the answer is right. If it cannot be graded, count it under `source` and return None."""
+        if isinstance(result := self._grader.grade(answer, gold), bool):
+            return result
+        counts[f"{source}_not_graded_{result}"] += 1
+        return None
 
     def _prefix(self, trace: Trace, step: int) -> str:
         """Return the text up to a step. The last step gets no separator, so that the policy may also end there."""
@@ -191,9 +198,9 @@ class Rollouts(PolicyLabeller):
                 counts["rollouts_cut_off"] += 1
                 verdicts.append(None)
                 continue
-            answer = final_answer(prefix + completion.text, gold)
-            verdicts.append(is_right(answer, gold, self._grader))
-            counts.update(rollouts_without_answer=answer is None, rollouts_not_graded_in_time=verdicts[-1] is None)
+            answer = final_answer(prefix + completion.text)
+            verdicts.append(self._verdict(answer, gold, "rollouts", counts))
+            counts["rollouts_without_answer"] += answer is None
         return Estimate(verdicts.count(True), verdicts.count(False), verdicts.count(None))
 
     def _result(self, traces: Sequence[Trace], known: dict[str, Estimate], counts: Counter[str]) -> Labelled:
@@ -204,6 +211,7 @@ class Rollouts(PolicyLabeller):
                 name: [estimate and getattr(estimate, name) for estimate in estimates]
                 for name in ("right", "wrong", "undecided")
             }
+            record["grading_version"] = GRADING_VERSION
             if _is_labelled(trace):
                 record["input_labels"] = list(trace.labels)
             labels = labels_of(estimates, soft=self.labels == "soft", binary=self.search == "binary")

@@ -15,7 +15,8 @@ from typing import Any, Literal, NamedTuple
 from prmtrain.data.ledger import Ledger
 from prmtrain.data.store import JSON, Store
 from prmtrain.errors import InputError
-from prmtrain.evaluation.samples import READY_SCORES, finite_number, outcome_of, step_scores_of
+from prmtrain.evaluation.outcomes import outcome_of
+from prmtrain.evaluation.samples import READY_SCORES, finite_number, step_scores_of
 from prmtrain.evaluation.searches import RECORD
 from prmtrain.types import AGGREGATES, THRESHOLD, Aggregate, Trace
 from prmtrain.verify.answers import Grader

@@ -10,6 +10,8 @@ from prmtrain.policy import Completion, Policy, Prompt
 from prmtrain.search.methods import Ask, Found, Method, Node
 from prmtrain.search.problems import FENCE, SearchProblem
 from prmtrain.types import Aggregate, Trace
+from prmtrain.verify.answers import Grader
+from prmtrain.verify.votes import Ballots
 
 if TYPE_CHECKING:  # it imports torch, which the baselines on a server do without
     from prmtrain.scoring.cached import CachedScorer
@@ -25,12 +27,14 @@ class Search:
     problem: SearchProblem
     method: Method
     seed: int
+    grader: Grader = field(default_factory=Grader)  # for votes; it is never shown the gold answer here
     nodes: list[Node] = field(default_factory=lambda: [Node()])  # the root first, and parents before children
     found: Found | None = None
     refusal: str | None = None
     tokens_scored: int = 0
 
     def __post_init__(self) -> None:
+        self._ballots = Ballots(self.grader)
         self._generator = self.method.search(self.nodes[0], self.ballot)
         self._asked = 0
         self.asks = next(self._generator)
@@ -40,7 +44,7 @@ class Search:
         return self.problem.boundary.separator.join(each.text for each in node.path())
 
     def ballot(self, node: Node) -> str | None:
-        return self.problem.ballot(self.text(node)) if node.can_answer else None
+        return self.problem.ballot(self.text(node), self._ballots) if node.can_answer else None
 
     def prompt(self, ask: Ask) -> Prompt:
         """Return the prompt for an ask. Its seed depends on this search alone, never on the batch."""

@@ -4,9 +4,8 @@ They may be bare ones as in GSM8K and MATH, HumanEval's and MBPP's, or those of 
 """
 
 import ast
-import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -21,12 +20,11 @@ from prmtrain.data.sources import Listing
 from prmtrain.errors import InputError
 from prmtrain.runtime.digests import digest
 from prmtrain.types import Trace
-from prmtrain.verify.answers import Grader, boxed, final_answer, is_right, normal_form, stated_answer
+from prmtrain.verify.answers import Grader
 from prmtrain.verify.execute import run_tests
+from prmtrain.verify.extract import concludes, final_answer
 
 FENCE = "```"
-_PROSE = re.compile(r"[=%]|\b[A-Za-z]{3,}\b(?!\()")  # "3 + 4 = 7 apples" votes for its last number, "sqrt(2)" does not
-_MOST_WORDS = 3  # of an answer; "the answer is 3 times what she had" has more to come
 
 
 @dataclass(frozen=True)
@@ -64,8 +62,8 @@ BOUNDARIES = {
 class SearchProblem:
     """A problem, perhaps with a gold answer.
 
-    The PRM reads `text`. The policy is asked `question`, and its reply is begun with `opening`. Only `answer`, which is
-    for grading, may look at the gold answer: even its form would help a search to choose.
+    The PRM reads `text`. The policy is asked `question`, and its reply is begun with `opening`. No method looks at the
+    gold answer: even its form would help a search to choose.
     """
 
     id: str | int
@@ -88,20 +86,16 @@ class SearchProblem:
 
         Some servers do not tell the end of a reply from the end of a step, and would be asked to ramble on.
         """
-        if self.boundary.code or (stated := stated_answer(solution, "")) is None:
-            return False
-        return boxed(solution) is not None or (len(stated.split()) <= _MOST_WORDS and any(map(str.isdigit, stated)))
+        return not self.boundary.code and concludes(solution)
 
     def answer(self, solution: str) -> str | None:
         """Return what is checked: the final answer, or the program."""
-        return solution if self.boundary.code else final_answer(solution, self.gold_answer or "")
+        return solution if self.boundary.code else final_answer(solution)
 
-    def ballot(self, solution: str) -> str | None:
+    def ballot(self, solution: str, ballots: Callable[[str], str]) -> str | None:
         """Return what a solution votes for. Programs agree when they differ only in layout and comments."""
         if not self.boundary.code:
-            if (answer := final_answer(solution, "")) and _PROSE.search(answer):
-                answer = stated_answer(solution, "0") or answer  # read as if a number were wanted
-            return answer and normal_form(answer)
+            return (answer := self.answer(solution)) and ballots(answer)
         try:
             return digest(ast.dump(code.parse(str(self.answer(solution)), "the program")))[:16]
         except InputError:
@@ -144,9 +138,9 @@ class AnswerChecker:
     grader: Grader = field(default_factory=Grader, compare=False)
 
     def is_right(self, problem: SearchProblem, answer: str | None) -> bool | None:
-        """Return None without a gold answer or tests. What is not decided in time is wrong, and is counted."""
+        """Return None without a gold answer or tests. What cannot be decided is wrong, and is counted."""
         if not isinstance(problem, CodeProblem):
-            return None if problem.gold_answer is None else bool(is_right(answer, problem.gold_answer, self.grader))
+            return None if problem.gold_answer is None else self.grader.is_right(answer, problem.gold_answer)
         if answer is None:
             return False
         seconds, megabytes = self.test_time_limit, self.memory_limit

@@ -24,6 +24,7 @@ from prmtrain.search.batch import Search, advance
 from prmtrain.search.methods import BestOfN, Method, Node
 from prmtrain.search.problems import AnswerChecker, SearchProblem
 from prmtrain.types import Aggregate, ScoredTrace, Trace
+from prmtrain.verify.answers import GRADING_VERSION
 
 logger = logging.getLogger(__name__)
 
@@ -91,18 +92,20 @@ def _search(
     shared = {name: json.loads(as_json(getattr(settings, name))) for name in ("policy", "model", "aggregate", "seed")}
     seeds = item_seeds([digest(problem.question) for problem in problems], settings.seed)
     pairs = enumerate(product(zip(problems, seeds, strict=True), settings.methods))
+    grader = settings.checker.grader
     searches = (
-        Search(index, problem, method, seed) for index, ((problem, seed), method) in pairs if index not in progress
+        Search(index, problem, method, seed, grader)
+        for index, ((problem, seed), method) in pairs
+        if index not in progress
     )
     scorer, policy = load_scorer(), settings.policy.load()
-    counts = settings.checker.grader.counts
     with tqdm(desc="Searching", total=total, initial=len(progress), unit="search", mininterval=1) as bar:
         for search in advance(searches, policy, scorer, settings.policy.concurrency, settings.aggregate):
             if search.refusal is None:
-                counts.clear()
                 rows = [result_row(search, settings.checker, shared)]
-                del counts["answers_graded"]
-                progress.add(Outcome(search.index, rows=rows, counts=dict(counts)))
+                del grader.counts["answers_graded"]
+                progress.add(Outcome(search.index, rows=rows, counts=dict(grader.counts)))
+                grader.counts.clear()
             elif on_invalid == "error":
                 raise InputError(_refusal(search.problem, search.refusal))
             else:
@@ -126,6 +129,8 @@ def _in_order(
             continue
         for outcome in outcomes:
             ledger.counts.update(outcome.counts)
+            if outcome.rows[0][RECORD].get("grading_version") != GRADING_VERSION:
+                ledger.count("results_graded_by_an_earlier_release")
         ledger.count("problems")
         yield [outcome.rows[0] for outcome in outcomes]
     next(work, None)  # closes the progress bar
@@ -147,6 +152,7 @@ def result_row(search: Search, checker: AnswerChecker, shared: Mapping[str, Any]
 
     record = {
         "format_version": RECORD_FORMAT_VERSION,
+        "grading_version": GRADING_VERSION,
         "method": search.method.name,
         "settings": asdict(search.method),
         **shared,

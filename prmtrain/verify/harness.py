@@ -18,9 +18,11 @@ if TYPE_CHECKING:
 def _limit(seconds: float, memory: int, output: int) -> None:
     """Limit this process. The time and output limits end it by a signal, which the program's `except:` cannot catch."""
     for kind, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_FSIZE, output), (resource.RLIMIT_AS, memory)):
+        inherited = resource.getrlimit(kind)[0]
+        lowest = most if inherited == resource.RLIM_INFINITY else min(most, inherited)
         try:  # noqa: SIM105 - contextlib is slow to import
-            resource.setrlimit(kind, (most, most))
-        except ValueError:  # the inherited limit is lower, or the system has none of this kind
+            resource.setrlimit(kind, (lowest, lowest))
+        except ValueError:  # the system has no limit of this kind
             pass
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)

@@ -11,7 +11,7 @@ import pytest
 
 from prmtrain import read_traces
 from prmtrain.evaluation import best_of_n
-from prmtrain.verify.answers import Grader, boxed, normal_form, unboxed
+from prmtrain.verify.answers import spelling_of
 from tests.support.sampled_rows import generated, shuffled
 
 pytestmark = pytest.mark.slow
@@ -154,12 +154,6 @@ def test_absurd_values_are_refused_and_odd_text_is_written(evaluate, trained):
     assert ("Did you mean 'kind'" in run.err, run.folder.exists()) == (True, False)
 
 
-def test_space_between_digits_is_part_of_an_answer():
-    assert normal_form("7 3/4") != normal_form("73/4")
-    assert normal_form("1, 100") != normal_form("1,100") == normal_form(" 1100 ")
-    assert normal_form("(1, 2)") == normal_form("(1,2)")
-
-
 def test_a_model_scores_samples_that_are_then_graded(evaluate, trained):
     texts = [r"So $\boxed{\frac{2}{4}}$.", "First.\n\n" + r"\boxed{3}", "No idea."]
     run = evaluate(
@@ -189,7 +183,7 @@ def test_qwens_samples(evaluate, real_data):
     path = real_data / "best_of_n/qwen_math_cot_100_n8.jsonl"
     problems = [
         [
-            {"answer": normal_form(answer) if answer else None, "correct": correct, "reward": reward}
+            {"answer": spelling_of(answer).name if answer else None, "correct": correct, "reward": reward}
             for answer, correct, (reward,) in zip(row["pred"], row["score"], row["pred_score"], strict=True)
         ]
         for row in rows_of(path)
@@ -229,58 +223,42 @@ def test_prm800ks_scored_sample(evaluate, real_data):
     ] * 3
 
 
-@pytest.mark.parametrize(
-    ("text", "answer"),
-    [
-        (r"\boxed{1} or \boxed{\frac{1}{2}}.", r"\frac{1}{2}"),
-        (r"\boxed{\{1\}}", r"\{1\}"),
-        (r"\boxed{1", None),
-        ("1", None),
-    ],
-)
-def test_the_last_box_is_the_answer(text, answer):
-    assert boxed(text) == answer
+def samples_of(texts, **fields):
+    return [{"problem": "P", "steps": [text], "step_scores": [0.5], **fields} for text in texts]
 
 
-@pytest.mark.parametrize(
-    ("text", "answer"),
-    [
-        (r"The answer is $\pi$, after 3 steps.", r"\pi"),
-        ("The answer is $1,200.50.", "1,200.50"),
-        ("x = -3/4.", "-3/4"),
-        ("9-2", "2"),
-        ("No.", None),
-    ],
-)
-def test_an_answer_without_a_box(text, answer):
-    assert unboxed(text) == answer
+def test_votes_join_where_the_answers_are_equal(evaluate):
+    texts = [rf"\boxed{{{answer}}}" for answer in (r"\frac12", "0.5", r"x=\frac{1}{2}", "2", "2")]
+    run = evaluate(samples_of(texts, gold_answer=r"\frac{1}{2}"))
+    assert [run.at(f"best_of_n.{name}") for name in ("majority.5", "weighted.5", "oracle.1")] == pytest.approx([1, 1, 0.6])
 
 
-@pytest.fixture(scope="module")
-def grader():
-    yield (grader := Grader(seconds=2))
-    grader.close()
+@pytest.mark.parametrize("known", ["correct", "gold_answer", "nothing"])
+@pytest.mark.parametrize("ending", [r"So \boxed{%d}.", "The answer is %d. It took 2 steps."])
+def test_an_answer_field_that_holds_the_gold_is_noticed(evaluate, known, ending):
+    rows = samples_of([ending % n for n in (42, 42, 48)], answer="42")
+    fields = {"correct": [True, True, False], "gold_answer": ["42"] * 3, "nothing": [None] * 3}[known]
+    run = evaluate([row | {known: value} for row, value in zip(rows, fields, strict=True)])
+    assert (run.at("best_of_n.majority.3"), run.at("best_of_n.oracle.1")) == pytest.approx((1, 2 / 3))
+    assert "--column gold_answer=answer" in run.err
 
 
-# PRM800K's grader agrees down to 0.333, and not after it; docs/evaluation.md lists those.
-@pytest.mark.parametrize(
-    ("answer", "gold", "right"),
-    [
-        *[(a, g, True) for a, g in [("40,000", r"40,\!000"), ("0.25", r"\frac{1}{4}"), ("3.0", "3"), ("1+x", "x+1")]],
-        *[(a, g, True) for a, g in [("5 cm", "5"), ("x=5", "5"), (r"\sqrt{8}", r"2\sqrt{2}")]],
-        *[(a, g, False) for a, g in [("(1,2)", "[1,2]"), ("(2,1)", "(1,2)"), ("0.333", "1/3")]],
-        ("7 3/4", "31/4", False),
-        *[(a, g, True) for a, g in [("2/4", "1/2"), ("6/2", "3"), ("2^{10}", "1024"), ("0.3333333", "1/3")]],
-    ],
-)
-def test_grading(grader, answer, gold, right):
-    assert grader.is_right(answer, gold) == right
+def test_samples_that_agree_are_not_taken_for_the_gold(evaluate):
+    run = evaluate(samples_of([r"\boxed{0.5}", r"\boxed{1/2}", "It is a half, in 3 ways."], answer="0.5", correct=True))
+    assert "gold_answer=answer" not in run.err
 
 
-def test_an_answer_is_not_run_and_cannot_hang(grader, tmp_path):
-    code = f"open({str(tmp_path / 'ran')!r}, 'w')"
-    assert not any(grader.is_right(form.format(code), "1") for form in ("{}", r"\text{{{}}}", "x = {}", "1, {}"))
-    assert not (tmp_path / "ran").exists()
-    assert not grader.is_right("9^{9^{9^{9}}}", "1")
-    assert grader.counts["distinct_answers_not_graded_in_time"] == 1
-    assert grader.is_right("2 + x", "x + 2")
+def test_answers_that_cannot_be_graded_are_reported(evaluate):
+    texts = [r"\boxed{4}", r"\boxed{She has 24 buns in 4 trays}"]
+    run = evaluate(samples_of(texts, gold_answer="4") + samples_of(texts, gold_answer=" ", problem="Q"))
+    assert run.at("best_of_n.oracle.1") == 0.5
+    for words in ("Cannot grade 'She has 24", "answers not graded as unreadable: 1", "traces without outcome: 2"):
+        assert words in run.err
+
+
+def test_working_in_parts_changes_no_figure(evaluate, monkeypatch):
+    rows = shuffled(generated([20] * 5))
+    whole = evaluate(rows).at("best_of_n")
+    monkeypatch.setattr(best_of_n, "_CELLS", 150)
+    for name, curve in evaluate(rows).at("best_of_n").items():
+        assert curve == pytest.approx(whole[name], abs=0.03 if name in ("majority", "weighted") else 1e-12), name

@@ -14,7 +14,7 @@ from prmtrain.errors import InputError
 from prmtrain.labelling.rollouts import Estimate, rollout_items
 from prmtrain.policy import Completion
 from prmtrain.types import Trace
-from prmtrain.verify.answers import Grader, final_answer, is_right
+from prmtrain.verify.answers import Grader
 from tests.support import stub_server, tiny
 from tests.support.known_policy import Known, label, reply, solution
 
@@ -112,36 +112,24 @@ def test_a_label_needs_half_of_its_rollouts_decided_or_one_success():
     assert [(e.soft, e.hard) for e in estimates] == [(0.25, True), (None, True), (0, False), (None, None), (None, None)]
 
 
+@pytest.mark.parametrize("cause", ["in_time", "as_unreadable"])
+def test_an_answer_that_cannot_be_graded_decides_nothing(monkeypatch, cause):
+    monkeypatch.setattr(Grader, "_ask", lambda *_: cause)
+    result = label(Trace("P", ["p=1", r"\boxed{y^2}"], gold_answer="x^2"))
+    assert result.traces[0].labels == (None, None)
+    assert (result.counts[f"rollouts_not_graded_{cause}"], result.counts[f"solutions_not_graded_{cause}"]) == (16, 1)
+
+
 @pytest.mark.parametrize(
-    ("text", "gold", "answer"),
+    ("last", "fields", "correct"),
     [
-        (r"\boxed{2} so \boxed{\frac{1}{2}}. Check: 4", "1", r"\frac{1}{2}"),
-        ("So 3 + 4 = 7\n#### 1,200", "1", "1,200"),
-        ("#### 2 steps\nWe get 9.", "1", "9"),
-        ("The answer is $18 a day.", "18", "18"),
-        (r"The answer is: \frac{1}{2}", "0.5", r"\frac{1}{2}"),
-        ("So 2.\n\n# Answer\n\n(3, \\pi)", "(3,\\pi)", "(3, \\pi)"),
-        ("Of the 5, the answer is **Evelyn**.", "Evelyn", "Evelyn"),
-        ("The answer is $x+1$ here.", "1+x", "x+1"),
-        ("A: 5\nNo, 6 - 9 = -3", "1", "-3"),
-        ("I give up.", "1", None),
+        ("The answer is 1. That took 4 steps.", {"gold_answer": "Half of 2.\n#### 1"}, True),
+        (r"So \boxed{2}.", {"gold_answer": "1", "answer": "1"}, False),
     ],
 )
-def test_final_answers(text, gold, answer):
-    assert final_answer(text, gold) == answer
-
-
-def test_grading_that_runs_out_of_time_decides_nothing(monkeypatch):
-    monkeypatch.setattr(Grader, "_ask", lambda *_: None)
-    assert [is_right(answer, "1,000", Grader()) for answer in ("1000.0", "7", None, "9^9")] == [
-        True,
-        False,
-        False,
-        None,
-    ]
-    result = label(Trace("P", ["p=1", r"\boxed{y}"], gold_answer="x"))
-    assert result.traces[0].labels == (None, None)
-    assert result.counts["rollouts_not_graded_in_time"] == 16
+def test_a_finished_solution_is_graded_on_what_it_states(last, fields, correct):
+    (trace,) = label(Trace("P", ["p=1", last], **fields)).traces
+    assert (trace.correct, trace.labels) == (correct, (True, correct))
 
 
 def test_a_run_that_loses_its_server_continues_on_another(cli, tmp_path, monkeypatch):

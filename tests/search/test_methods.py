@@ -10,6 +10,7 @@ from prmtrain.search.batch import Search, advance
 from prmtrain.search.methods import Beam, BestOfN, Greedy, Majority, Single
 from prmtrain.search.problems import BOUNDARIES, SearchProblem
 from prmtrain.search.run import sample_rows
+from prmtrain.verify.answers import spelling_of
 from tests.support.scripted_search import Script, search
 
 
@@ -91,7 +92,13 @@ def test_a_stated_answer_ends_the_solution():
 def test_the_gold_answer_decides_neither_a_vote_nor_an_end(gold):
     samples = ["+answer is 5", "+answer is 12 apples.", "+answer is 3 * 4 = 12", "+answer is x + 5", "+answer is 2 + 5"]
     problem = SearchProblem(0, "P", BOUNDARIES["blank-line"], gold)
-    assert [*map(problem.ballot, samples)] == ["5", "12", "12", "x+5", "2+5"]
+    assert [problem.ballot(text, lambda answer: spelling_of(answer).key) for text in samples] == [
+        "5",
+        "12",
+        "12",
+        "x+5",
+        "2+5",
+    ]
     steps = ["+the answer is simple", "+to see what the answer is, add 5 and 7", "+the answer is 12 apples"]
     assert [*map(problem.is_answered, steps)] == [False, False, True]
 
@@ -133,6 +140,13 @@ def test_votes(method, answer):
     assert ["\n\n".join(each["steps"]) for each in written] == samples
     assert [each["score"] for each in written] == [0.99, 0.1, 0.9, 0.5, 0.1, 0.6, 0.1]
     assert [each["correct"] for each in written] == ["3" in text for text in samples]
+
+
+@pytest.mark.slow
+def test_votes_join_where_the_answers_are_equal():
+    samples = ["answer is 2", "answer is 2", r"\boxed{\frac12}", "answer is x = 0.5", "It is 50%"]
+    row = search(Majority(5, "plain"), {"P": samples}, gold="1/2")
+    assert (row["correct"], [each["ballot"] for each in row["search"]["samples"]]) == (True, [*"22", *["1/2"] * 3])
 
 
 def test_a_plain_vote_never_looks_at_the_scores():

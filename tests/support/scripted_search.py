@@ -1,6 +1,7 @@
 """A search whose policy and scores a test scripts."""
 
 from collections import Counter
+from contextlib import closing
 
 from prmtrain import ScoredTrace
 from prmtrain.policy import Completion
@@ -47,10 +48,12 @@ class Script:
 
 def search(method, after, problems=("P",), width=4, boundary="blank-line", gold=None, **options):
     script = after if isinstance(after, Script) else Script(after)
+    checker = AnswerChecker()
     searches = [
-        Search(at, SearchProblem(text, text, BOUNDARIES[boundary], gold), method, at)
+        Search(at, SearchProblem(text, text, BOUNDARIES[boundary], gold), method, at, checker.grader)
         for at, text in enumerate(problems)
     ]
-    done = sorted(advance(searches, script, script, width=width, **options), key=lambda each: each.index)
-    rows = [result_row(each, AnswerChecker(), {"model": "scripted"}) for each in done]
+    with closing(checker.grader):
+        done = sorted(advance(searches, script, script, width=width, **options), key=lambda each: each.index)
+        rows = [result_row(each, checker, {"model": "scripted"}) for each in done]
     return rows if len(rows) > 1 else rows[0]
