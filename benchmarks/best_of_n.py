@@ -21,7 +21,9 @@ def samples(problems: int, each: int, steps: int, formulas: int) -> Iterator[dic
             right = rng.random() < ease
             answer = "7" if right else str(8 + int(rng.expovariate(0.05)))
             if formulas and not right:
-                answer = rng.choice([r"\frac{{\sqrt{{{}}}}}{{7}}", "x + {}", "{} + x", "(1, {})"]).format(rng.randrange(formulas))
+                answer = rng.choice([r"\frac{{\sqrt{{{}}}}}{{7}}", "x + {}", "{} + x", "(1, {})"]).format(
+                    rng.randrange(formulas)
+                )
             row = {"problem": text, "answer": None if rng.random() < 0.02 else answer, "is_correct": right}
             row |= {name: (rng.random() + 0.3 * right) / 1.3 for name in ("prm_score", "orm_score")}
             if steps:
@@ -36,13 +38,16 @@ def main() -> None:
     parser.add_argument("--problems", type=int, default=500)
     parser.add_argument("--samples", type=int, default=1860)
     parser.add_argument("--steps", type=int, default=8, help="in each sample; 0 leaves only the solution's scores")
-    parser.add_argument("--formulas", type=int, default=0, help="wrong answers are formulas, this many of each of 4 shapes")
+    parser.add_argument(
+        "--formulas", type=int, default=0, help="wrong answers are formulas, this many of each of 4 shapes"
+    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "samples.jsonl")
         with path.open("w") as stream:
             stream.writelines(
-                json.dumps(row) + "\n" for row in samples(arguments.problems, arguments.samples, arguments.steps, arguments.formulas)
+                json.dumps(row) + "\n"
+                for row in samples(arguments.problems, arguments.samples, arguments.steps, arguments.formulas)
             )
         start = time.perf_counter()
         with path.open("rb") as stream:

@@ -22,6 +22,7 @@ from prmtrain.evaluation.outcomes import outcome_of
 from prmtrain.verify.answers import Grader
 
 MINUS = "\N{MINUS SIGN}"
+_TINY = r"\times10^{-20}"
 _INTEGER = re.compile(r"-?\d{1,3}(,\d{3})+|-?\d+")
 _FRACTION = re.compile(r"(-?)\\d?frac\{(\d+)\}\{(\d+)\}")
 _ENDINGS = (
@@ -56,7 +57,12 @@ def near_misses(gold: str) -> Iterator[str]:
     elif word := re.fullmatch(r"\\text\{(\w\w+)\}", gold):
         yield word[1][::-1]
     if _INTEGER.fullmatch(gold) and (value := int(gold.replace(",", ""))):
-        yield from (str(-value).replace("-", MINUS), f"{value}0", f"{value}.0000001", rf"\frac{{1}}{{{abs(value) + 1}}}")
+        yield from (
+            str(-value).replace("-", MINUS),
+            f"{value}0",
+            f"{value}.0000001",
+            rf"\frac{{1}}{{{abs(value) + 1}}}",
+        )
     elif match := _FRACTION.fullmatch(gold):
         yield from (match[3], f"{match[1]}{float(Fraction(int(match[2]), int(match[3]))) * 1.0001:.9g}")
 
@@ -70,7 +76,8 @@ def trials(gold: str, solution: str) -> Iterator[tuple[str, str, str, bool]]:
     yield from (("other spellings", box(each), gold, True) for each in dict.fromkeys(spellings(gold)) if each != gold)
     yield "gold given as its solution", box(gold), solution, True
     yield from (("near misses", box(miss), gold, False) for miss in misses)
-    yield from (("tiny near misses", box(f"{miss}e-20"), f"{gold}e-20", False) for miss in misses[:1] if gold.isdigit())
+    if gold.isdigit():
+        yield "tiny near misses", box(misses[0] + _TINY), gold + _TINY, False
 
 
 def verdict(text: str, gold: str, grader: Grader) -> bool:

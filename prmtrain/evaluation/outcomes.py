@@ -14,7 +14,7 @@ from prmtrain.data.ledger import Ledger
 from prmtrain.errors import InputError, brief
 from prmtrain.types import Trace
 from prmtrain.verify.answers import Grader, spelling_of
-from prmtrain.verify.extract import boxed, last_number, own_answer, stated_answer
+from prmtrain.verify.extract import last_box, last_number, own_answer, stated_answer
 from prmtrain.verify.votes import Ballots
 
 _PRM800K_FIELDS = {"prm_score", "orm_score", "rating_probs"}
@@ -35,7 +35,7 @@ def outcome_of(trace: Trace, grader: Grader, ledger: Ledger) -> tuple[str | None
         # If it states none, a labelled trace is a prefix, and a sample with `is_correct` is answerless.
         if answer is None and gold is not None and not _is_labelled(trace) and extra.get("is_correct") is None:
             answer = last_number(text)
-        if answer is not None and boxed(text) is None:
+        if answer is not None and last_box(text) is None:
             ledger.count("answers_taken_from_unboxed_text")
     if stated is not None:
         return answer, stated

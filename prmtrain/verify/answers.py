@@ -31,6 +31,7 @@ _CAUSES = {"in_time": "it takes too much time or memory", "as_unreadable": "one 
 @lru_cache(maxsize=2**16)
 def spelling_of(text: str) -> Spelling:
     """Read an answer. It may come as a whole solution that states it, as the gold answers of GSM8K and MATH do."""
+    text = text.rpartition("####")[2]
     return read(stated_answer(text) or text)
 
 

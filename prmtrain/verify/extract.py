@@ -9,50 +9,70 @@ import re
 
 from prmtrain.verify.spelling import FUNCTIONS, SCALES
 
+_MOST_WORDS = 3  # of an answer; "the answer is 3 times what she had" has more to come
+_REACH = 2000  # characters: no answer is longer, and the bound keeps the search linear in a solution's length
+_MOST_PHRASES = 50  # that are tried; a policy that is stuck may write thousands
+_SCALE = "|".join(SCALES)
+
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s${]+))")
 _BRACE = re.compile(r"\\.|[{}]")
-# `####`, `A:` and `# Answer` are how GSM8K, its model solutions and PRM800K end. `####` also begins a heading.
+_BETWEEN_BOXES = re.compile(r"(?:[\s$]|\\[()])*(?:,|,? ?and)(?:[\s$]|\\[()])*(?:[a-z] ?= ?)?")
+# A dollar sign before a digit begins a price, so it cannot close a formula.
+_FORMULA = re.compile(
+    r"\$\$([^$]{1,500})\$\$|\\\[((?s:.{1,500}?))\\\]|\\\((.{1,500}?)\\\)"
+    r"|(?<![\\\w])\$((?:\\.|[^$\\\n]){1,500})\$(?!\d)"
+)
+_COMMAND = re.compile(r"\\(?:text|math|mbox|operatorname|begin|end)\w*\s*\{[^{}]*\}|\\[A-Za-z]+")
+_PROSE = re.compile(
+    rf"(?<![\w.])(?!(?:{FUNCTIONS}|{_SCALE}|percent)\b|(?:and|or) \W*\d[^A-Za-z]*$|(?:and|or) \(?[A-Za-z]\b(?! \w))"
+    r"(?:[A-Za-z][a-z]{2,}|a(?= [a-z]{3})|as|at|by|i[fnst]|of|on|so|to|we|i\.e)\b"
+)
+
+# `# Answer`, `A:` and `####` are how PRM800K, GSM8K's model solutions and GSM8K end. `####` also begins a heading.
 _PHRASE = re.compile(
-    r"(?i:answer(?: to (?:the|this) \w+)?\**(?: (?:is|would be|should be|must be)\b| ?=|(?P<label> ?[:：]))"
+    r"(?i:(?:answers?|final result)(?: to th(?:e|is) \w+)?\**(?: (?:is|are|would be)\b| ?=| [-–—] |(?P<label> ?[:：]))"
     r"|<answer>|^[#* ]{1,9}(?:final )?answer[* ]*$)"
-    r"|^A:(?=.*\Z)|####(?= *[^\sA-Za-z]*\d[^\sA-Za-z]* *$|[^#\n].*\Z)",
+    r"|^A:(?=.*\Z)|####(?=(?!#)(?:\\[a-z]+|[^A-Za-z\n]){1,80}$)",
     re.MULTILINE,
+)
+# What stands before and after "the answer is" when the writer is talking about the answer, and not giving it.
+_SUPPOSING = re.compile(r"\b(?:if|since|because|whether|suppose|assume)(?: that)? \w+(?: \w+)? $", re.IGNORECASE)
+_REMARK = re.compile(
+    r",|(?:not|(?:in)?correct|right|wrong|simple|easy|clear|obvious|straightforward|reasonable|valid|consistent|unique"
+    r"|verified|confirmed|given|as|in|what|Let|We|First|To|an? (?:\w+ )?(?:integer|number|fraction)|the [a-z]+$)\b"
 )
 _LEAD = re.compile(
     r"\A(?:[\s:≈~]|\*+(?=[\s:])|\\approx\b|(?:about|approximately|roughly|exactly|equal to|therefore|thus|indeed|still"
-    r"|also|simply|just|actually|option|choice|Rs\.?|USD)\b,?)*",
+    r"|also|simply|just|actually|option|choice|Rs|USD|US(?=\$))\b[,.]?)*",
     re.IGNORECASE,
 )
-# A dollar sign before a digit begins a price, so it cannot close a formula.
-_FORMULA = re.compile(
-    r"\$\$([^$]{1,500})\$\$|\\\[((?s:.{1,500}?))\\\]|\\\((.{1,500}?)\\\)|(?<![\\\d])\$((?:\\.|[^$\\\n]){1,500})\$(?!\d)"
+_SENTENCE_END = re.compile(
+    r"(?<![ap]\.m)\.(?=[\s*]|\Z|[A-Z][a-z])|(?:(?<!\\)!|(?<=[A-Za-z])[?:])(?=[\s*]|\Z)|[\n—。]|<[/|]|ки"
+    r"|(?:[,;]| [-–]) (?=(?!and|or)(?:\d+ )?[a-z]{4})"
 )
-_SENTENCE_END = re.compile(r"(?<![ap]\.m)\.(?=[\s*]|\Z)|(?:(?<!\\)!|(?<=[A-Za-z])[?:])(?=[\s*]|\Z)|\n|</answer>|ки")
-_MORE_MATHS = re.compile(rf"[\w%]|,? *(?:and|or)? *(?:\$|\\\()| *(?:%|percent|{'|'.join(SCALES)})| [-+=] ")
+_MORE_MATHS = re.compile(rf"[\w%]|,? *(?:and|or)? *(?:\$|\\\()| *(?:%|percent|{_SCALE})| [-+=] ")
 _CHOICE = re.compile(
-    r"(?:\([A-Ja-j]\)|[A-J]\))(?: -?\$?[\d.,/]+%?(?=$| [a-z]{2})|(?=$|,| \w\w))|[A-J](?=, [a-z]{2}| \(| [-–] \w\w)"
+    r"(?:\([A-Ja-j]\)|[A-J]\))(?: -?\$?[\d.,/]+%?(?=$| [a-z]{2})|(?=$|,? (?!and|or)\w\w))|[A-J](?= \()"
 )
 _ASIDE = re.compile(r"(?<=\d) +\((?:[^A-Za-z]*[-+*/×][^A-Za-z]*|.*=.*|[^()]*)$")  # 24 (6 * 4)
-_COMMAND = re.compile(r"\\(?:text|math|mbox|operatorname|begin|end)\w*\s*\{[^{}]*\}|\\[A-Za-z]+")
-_PROSE = re.compile(
-    rf"(?<![\w.])(?!(?:{FUNCTIONS}|{'|'.join(SCALES)}|percent)\b|(?:and|or) \W*\d[^A-Za-z]*$)"
-    r"(?:[A-Za-z][a-z]{2,}|a(?= [a-z]{3})|as|at|by|i[fnst]|of|on|so|to|we|i\.e)\b"
-)
-# What follows "the answer is" when the writer is talking about the answer, and not giving it.
-_REMARK = re.compile(
-    r",|(?:not|(?:in)?correct|right|wrong|simple|easy|clear|obvious|straightforward|reasonable|valid|consistent|unique"
-    r"|verified|confirmed|given|as|in|Let|We|First|To|an? (?:\w+ )?(?:integer|number|fraction))\b"
-)
 _GOES_ON = re.compile(r"(?:times|more|less|fewer|plus|minus|divided|multiplied)\b")
+_SECOND_PART = re.compile(r"[a-z]+ (?:or \d|(?:and )?\d+ (?:min|sec|hour|inch|cent|ounce))\S*(?: [a-z]+)?")
+
+_DIGIT = re.compile(r"[\d¼-¾⅐-⅞]")
 _NUMBER = re.compile(
-    r"(?:(?<![\w)}])[-−–](?:\\?[$€£¥])?)?(?<![\d^_])(?<!\^[{-])(?<!\^\{-)"
-    r"(?:\d{0,9}(?:\\[dt]?frac|\\sqrt)(?:\{(?:[^{}]|\{[^{}]*\}){1,99}\}){1,2}|\\[dt]?frac\d\d|\d{1,2}:\d\d(?: ?[apAP]\.?[mM]\b)?"
-    r"|(?:\d{1,9} )?\d+/\d+|\d*[¼-¾⅐-⅞]|(?:(?:\d{1,3}(?:(?:,|\{,\}|,\\!|\\,)\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-    r"(?:[eE][-+]?\d+| ?(?:\\times|\\cdot|[×x*]) ?10(?=[\^⁰-⁹⁻¹²³]))?(?:\^\{?[-−]?\d+\}?|[⁰-⁹⁻¹²³]+)?)"
-    rf"(?: ?\\?%| percent\b| (?:{'|'.join(SCALES)})\b| ?(?:π|\\pi\b))?"
+    rf"""[(\[]-?\d[\d./]{{0,20}}(?:,[ ]-?\d[\d./]{{0,20}}){{1,9}}[)\]]        # a point or an interval
+    | (?:(?<![\w)}}])(?:[-−–－]|negative[ ])(?:\\?[$€£¥])?)?
+      (?<![\d^_])(?<!\^[{{-])(?<!\^\{{-)                                      # not an exponent or an index
+      (?: \d{{0,9}}(?:(?:\\[dt]?frac|\\sqrt)(?:\{{(?:[^{{}}]|\{{[^{{}}]*\}}){{1,99}}\}}){{1,2}}|\\[dt]?frac\d\d)
+        | \d{{0,9}}(?:√\d+|sqrt\(\d+\)|π(?=/\d))(?:/\d+)?
+        | \d+(?::\d+)+(?:[ ]?[apAP]\.?[mM]\b)?                                # a time or a ratio
+        | (?:\d{{1,9}}[ ])?\d+/\d+ | \d{{0,9}}[¼-¾⅐-⅞]
+        | (?: (?:\d{{1,3}}(?:(?:,|\{{,\}}|,\\!|\\,|[\u2009\u202f]|[ ](?=0))\d{{3}})+(?!\d)|\d+)(?:\.\d+)?
+            | (?<![\w.])\.\d+ )
+          (?:[eE][-+]?\d+|[ ]?(?:\\times|\\cdot|[×x*])[ ]?10(?=[\^⁰-⁹⁻¹²³]))?(?:\^\{{?[-−]?\d+\}}?|[⁰-⁹⁻¹²³]+)? )
+      (?:[ ]?\\?%|[ ](?:percent|{_SCALE})\b|[ ]?(?:π|\\pi\b))?""",
+    re.VERBOSE,
 )
-_MOST_WORDS = 3  # of an answer; "the answer is 3 times what she had" has more to come
-_REACH = 2000  # characters: no answer is longer, and the bound keeps the search linear in a solution's length
 
 
 def final_answer(text: str) -> str | None:
@@ -62,44 +82,47 @@ def final_answer(text: str) -> str | None:
 
 def own_answer(given: str | None, gold: str | None, text: str) -> str | None:
     """Return a row's `answer` field, unless that repeats the gold answer while the solution has a box of its own."""
-    return (given is not None and given == gold and boxed(text)) or given
+    return (given is not None and given == gold and last_box(text)) or given
 
 
 def stated_answer(text: str) -> str | None:
     """Return the content of the last box, or else the last answer after a phrase such as "the answer is"."""
-    if (answer := boxed(text)) is not None:
+    if (answer := last_box(text)) is not None:
         return answer
     text = text.rstrip()
-    for phrase in reversed([*_PHRASE.finditer(text)]):
-        rest = text[phrase.end() : phrase.end() + _REACH]
-        may_be_working = (
-            bool(phrase["label"]) and "final" not in text[max(phrase.start() - 6, 0) : phrase.start()].lower()
-        )
-        if answer := _answer_opening(rest, may_be_working):
+    for phrase in reversed([*_PHRASE.finditer(text)][-_MOST_PHRASES:]):
+        before, rest = text[max(phrase.start() - 40, 0) : phrase.start()], text[phrase.end() : phrase.end() + _REACH]
+        may_be_working = bool(phrase["label"]) and not before.lower().endswith("final ")
+        if not _SUPPOSING.search(before) and (answer := _answer_opening(rest, may_be_working)):
             return answer
     return None
 
 
-def boxed(text: str) -> str | None:
-    """Return the content of the last `\\boxed{...}` that is closed and not empty, or None."""
+def last_box(text: str) -> str | None:
+    """Return the content of the last box that is closed and not empty. Boxes joined by "and" are one list."""
+    contents: list[str] = []
     end = len(text)
     for box in reversed([*_BOX.finditer(text)]):
-        if box[1]:
-            return box[1].rstrip(".,")
-        depth = 1
-        for brace in _BRACE.finditer(text, box.end(), end):
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if not depth:
-                if content := text[box.end() : brace.start()].strip():
-                    return content
-                break
+        content, after = (box[1].rstrip(".,"), box.end()) if box[1] else _braced(text, box.end(), end)
+        if contents and not (content and _BETWEEN_BOXES.fullmatch(text, after, end)):
+            break
+        contents += [content] if content else []
         end = box.start()
-    return None
+    return ", ".join(dict.fromkeys(reversed(contents))) or None
+
+
+def boxed(text: str) -> str | None:
+    """Return the content of the last `\\boxed{...}`, spelt just so, or None.
+
+    This reads the gold answers of problem files. Unfinished jobs hold a digest of those, so its result must not change.
+    """
+    start = text.rfind(r"\boxed{")
+    return None if start < 0 else _braced(text, start + len(r"\boxed{"), len(text))[0] or None
 
 
 def last_number(text: str) -> str | None:
     """Return the last number with its sign, or the result of the formula that it is part of."""
-    if not (digit := re.search(r"[\d¼-¾⅐-⅞]", text[::-1])):
+    if not (digit := _DIGIT.search(text[::-1])):
         return None
     at = len(text) - digit.end()
     start = max(text.rfind("\n\n", 0, at), at - _REACH, 0)
@@ -112,7 +135,7 @@ def last_number(text: str) -> str | None:
 
 def concludes(text: str) -> bool:
     """Return whether a solution that is still being written has a box, or has just stated a number as its answer."""
-    if boxed(text) is not None:
+    if last_box(text) is not None:
         return True
     text = text.rstrip()
     if not (phrases := [*_PHRASE.finditer(text)]):
@@ -134,8 +157,8 @@ def _answer_opening(text: str, may_be_working: bool) -> str | None:
         is_work = may_be_working and _is_working(formula[0], "") and _has_digit(text[formula.end() :])
         return None if is_work else _inlined(formula).rstrip(".,") or None
     sentence, *later = _SENTENCE_END.split(_FORMULA.sub(_inlined, text), maxsplit=1)
-    sentence, has_later_number = sentence.strip("*` "), _has_digit("".join(later))
-    if not sentence or _REMARK.match(sentence):
+    sentence, has_later_number = sentence.strip('*_`"“” '), _has_digit("".join(later))
+    if not re.search(r"[\w∞∅]", sentence) or _REMARK.match(sentence):
         return None
     if choice := _CHOICE.match(sentence):
         return choice[0]
@@ -145,13 +168,16 @@ def _answer_opening(text: str, may_be_working: bool) -> str | None:
         r"\W*|[A-Z][a-z]|no" + ("|A|I" if tail and not re.match("because|since|as|which", tail) else ""), answer
     ):  # it opens with words
         words = re.split(r",| \(| (?:because|since)\b", sentence)[0]
-        if len(words.split()) <= _MOST_WORDS and not _has_digit(words):
+        is_name = len(re.findall(r"\b[A-Z][a-z]", words)) > 1 and not may_be_working
+        if (is_name or len(words.split()) <= _MOST_WORDS) and not _has_digit(words):
             return words
-        return None if has_later_number else last_number(sentence)
+        return None if has_later_number and (may_be_working or "=" in sentence) else last_number(sentence)
     if has_later_number and (_GOES_ON.match(tail) or (may_be_working and _is_working(answer, tail))):
         return None
     if "=" in tail and (_GOES_ON.match(tail) or re.match(r"[A-Za-z ]+[-+*/] ", tail)):  # 3 bags * 4 = 12
         return last_number(sentence)
+    if second := _SECOND_PART.match(tail):  # 3 hours 20 minutes
+        return f"{answer} {second[0]}"
     answer = _ASIDE.sub("", answer)
     if not re.search("[A-Za-wyz]|[^ ]x|x[^ ]|^x", answer):  # 3 x 4 = 12
         answer = answer.rpartition("=")[2].strip()
@@ -163,7 +189,7 @@ def _is_working(opening: str, tail: str) -> bool:
 
 
 def _has_digit(text: str) -> bool:
-    return re.search(r"\d", text) is not None
+    return _DIGIT.search(text) is not None
 
 
 def _inlined(formula: re.Match[str]) -> str:
@@ -174,3 +200,13 @@ def _inlined(formula: re.Match[str]) -> str:
 def _prose_in(text: str) -> re.Match[str] | None:
     """Find the first word that is neither mathematics nor inside a LaTeX command."""
     return _PROSE.search(_COMMAND.sub(lambda command: "#" * len(command[0]), text))
+
+
+def _braced(text: str, start: int, end: int) -> tuple[str, int]:
+    """Return the text from `start` to the brace that closes it, and the place after that. It is empty if none does."""
+    depth = 1
+    for brace in _BRACE.finditer(text, start, end):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return text[start : brace.start()].strip(), brace.end()
+    return "", end

@@ -33,9 +33,16 @@ _SYMBOLS = str.maketrans(
     | {"×": r"\times ", "·": r"\cdot ", "⋅": r"\cdot ", "÷": "/", "π": r"\pi ", "∞": r"\infty ", "±": r"\pm "}
     | {"≤": r"\le ", "≥": r"\ge ", "∪": r"\cup ", "√": "sqrt", "~": " "}
 )
-_TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}"
+_TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|boldsymbol)\s*\{([^{}]*)\}")
+_NOT_TEXT = re.compile(rf"[\s(-]*(?:[\d%]|[A-J][),]|percent|{'|'.join(SCALES)})")  # though it is set as text
+_WORDS = re.compile(r"[^\W\d_]+(?:[ ']+[^\W\d_]+|(?<=\w\w)-[^\W\d_]{2,})*")
+_NOT_WORDS = re.compile(rf"[a-np-z]{{2}}|[xyz]{{3}}|(?:{FUNCTIONS})(?: \w)?|-?inf(?:inity)?|.* (?:and|or) .*")
+_CODE = re.compile(r"[A-Z]+\d[A-Z\d]*|\d+(?::\d+){2,}|\d{4}([-/])\d\d\1\d\d|\d\d?([-/])\d\d?\2\d{4}")
 _Rules = tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...]
 _DECORATION: _Rules = (
+    (r"(?:°|\^\s*\{?\\circ\}?)\s*(?:[CF]\b|\\\w+\{\s*[CF]\})", ""),
+    (r"^(['\"])(.+)\1$", r"\2"),
+    (r"^(?:negative|minus) (?=\W*\d)", "-"),
     (r"[⁰-⁹⁻¹²³]+", lambda power: f"^{{{power[0]}}}"),
     (r"[¼-¾⅐-⅞]", lambda part: r"\frac{{{}}}{{{}}}".format(*unicodedata.normalize("NFKC", part[0]).split("⁄"))),
     (r"(?s).+", lambda text: unicodedata.normalize("NFKC", text[0]).translate(_SYMBOLS)),
@@ -60,12 +67,14 @@ _NOTATION: _Rules = (
 )
 _SCALE = re.compile(rf"(?<=[\d}}]) *({'|'.join(SCALES)})\b")
 _POWER = r"(?:\^\{?-?\d\}?)?"
-_MARKED_UNIT = re.compile(rf"(.*?(?:\d|\\pi\b).*?)((?:(?:\s|/|\\cdot)*{_TEXT}{_POWER})+)")
+_MARKED_UNIT = re.compile(rf"(.*?(?:\d|\\pi\b).*?)((?:(?:\s|/|\\cdot)*{_TEXT.pattern}{_POWER})+)")
 _PLAIN_UNIT = re.compile(
     rf"(.*(?:[\d}})]|\\pi\b))( +[A-Za-z]{{3,}}| *(?:[ckm][mgl]|mL|ft|in|lbs?|oz|hrs?|sq|mph|st|nd|rd|th)\b"
-    rf"|(?<=\d) +(?:[mgshlLNJWVKCF]|[kM][A-Z]|Hz|Pa)\b)((?:[ /.]+[A-Za-z]+)*\.?{_POWER})"
+    rf"| +(?:[mgshlLNJWVKCF]|[kM][A-Z]|Hz|Pa)\b)((?:[ /.]+[A-Za-z]+)*\.?{_POWER})"
 )
-_NO_UNIT = re.compile(rf"\b(?:{FUNCTIONS}|or|and|not|squared|cubed|factorial|half|thirds?|hundred|dozen)\b|^[ei]$|\d\d")
+_NO_UNIT = re.compile(
+    rf"\b(?:{FUNCTIONS}|or|and|not|squared|cubed|factorial|half|thirds?|hundred|dozen|xyz|abc)\b|^[ei]$|\d\d"
+)
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+"
 _NUMBER = re.compile(
     rf"(?P<sign>[-+]?)(?:(?P<decimal>{_DECIMAL})|(?P<whole>\d*)\\frac\{{(?P<over>-?\d+)\}}\{{(?P<under>[1-9]\d*)\}}"
@@ -98,38 +107,62 @@ def read(answer: str) -> Spelling:
     if len(answer) > _LONGEST:
         return Spelling("unreadable", answer)
     text = _rewritten(" ".join(answer.split()), _DECORATION)
-    text = re.sub(rf"{_TEXT}", lambda it: it[1] if re.match(r"[\s\d(-]*(?:\d|[A-J]\))", it[1]) else it[0], text)
+    text = _TEXT.sub(lambda it: f" {it[1]}" if _NOT_TEXT.match(it[1]) else it[0], text).strip()
     return replace(_read(text), written=_squeezed(_unwrapped(text)))
 
 
 def _read(text: str) -> Spelling:
     bare = _unwrapped(text)
-    if choice := re.fullmatch(r"\(([A-Ja-j])\)(?:[.:]? +(?![-+*/^(]\D)(.+))?|([A-J])(?:\)|[).:] +(.+))", bare):
-        letter, option = choice[1] or choice[3], choice[2] or choice[4]
-        return Spelling("word", letter.lower(), letter, also=_read(option) if option else None)
-    if clock := re.fullmatch(r"0?(\d{1,2})(?::([0-5]\d)|(?= *[ap]\.?m)) *(?:([ap])\.? ?m\.?)?", bare.lower()):
-        hour, unit = clock[1], f"{clock[3]}m" if clock[3] else ""
-        if clock[2] in (None, "00"):
-            return replace(_quantity(hour), unit=unit)
-        return Spelling("time", f"{hour}:{clock[2]}", f"{hour}:{clock[2]}", unit=unit)
-    if based := re.fullmatch(r"\(?(-?\d[\dA-F.]*|[A-F]{2}[\dA-F]*)\)?(?:_\{? *| +\(?base +)(\d+) *[})]?", bare):
-        digits = Spelling("word", based[1].lower()) if re.search("[A-F]", based[1]) else _quantity(based[1])
-        return replace(digits, unit=f"base {based[2]}")
     if bare.lower() in ("", "n/a", "nan", "null"):
         return Spelling("unreadable", "")
-    if re.fullmatch(_COUNTING, bare.lower()):
-        return _quantity(str(_COUNTING.split("|").index(bare.lower())))
-    is_product = re.fullmatch(rf"[a-np-z]{{2}}|[xyz]{{3}}|(?:{FUNCTIONS})(?: \w)?|-?inf(?:inity)?", bare)
-    if re.fullmatch(r"[^\W\d_]+(?:[ ']+[^\W\d_]+|(?<=\w\w)-[^\W\d_]{2,})*", bare) and not is_product:
-        if not re.search(r"\w (?:and|or) \w", bare):
-            return Spelling("word", re.sub(r"^(?:an?|the) (?=\w\w)|[ -]", "", bare.casefold()), bare)
-    text = re.sub(
-        rf"{_TEXT}", lambda it: f" {it[1]}" if re.match(rf" *(?:%|percent|{'|'.join(SCALES)})", it[1]) else it[0], text
-    )
+    if special := _choice(bare) or _time(bare) or _based(bare) or _words(bare):
+        return special
     text = _SCALE.sub(lambda scale: rf"\times10^{{{SCALES[scale[1]]}}}", text)
     text, unit = _without_unit(re.sub(r" *(?:\\?%|per ?cent\b)", r"\\%", text))
     also = replace(_quantity(text.replace(r"\%", "")), unit=unit) if r"\%" in text else None
     return replace(_quantity(text), unit=unit, also=also)
+
+
+def _choice(text: str) -> Spelling | None:
+    """Read "(C)" or "C)", perhaps with the option that it stands for."""
+    if not (
+        match := re.fullmatch(r"\(([A-Ja-j])\)(?:[.:]? +(?![-+*/^(]\D|and|or)(.+))?|([A-J])(?:\)|[).:] +(.+))", text)
+    ):
+        return None
+    letter, option = match[1] or match[3], match[2] or match[4]
+    return Spelling("word", letter.lower(), letter, also=_read(option) if option else None)
+
+
+def _time(text: str) -> Spelling | None:
+    """Read a time of day. Its half of the day is its unit, and 4:30 may also be a ratio."""
+    if not (match := re.fullmatch(r"(\d{1,2})(?::([0-5]\d)|(?= *[ap]\.?m)) *(?:([ap])\.? ?m)?", text.lower())):
+        return None
+    hour, unit = int(match[1]), f"{match[3]}m" if match[3] else ""
+    if 12 < hour < 24:
+        hour, unit = hour - 12, "pm"
+    if match[2] in (None, "00"):
+        return replace(_quantity(str(hour)), unit=unit)
+    return Spelling("time", f"{hour}:{match[2]}", f"{match[1]}:{match[2]}", unit=unit)
+
+
+def _based(text: str) -> Spelling | None:
+    """Read a number in a base, which is its unit."""
+    digits = r"(?:[a-z] *= *)?\(?(-?\d[\dA-F.]*|[A-F]{2}[\dA-F]*)\)?"
+    if not (match := re.fullmatch(rf"{digits}(?:_\{{? *| +\(?base +)(\d{{1,3}}|{_COUNTING}) *[}})]?", text)):
+        return None
+    number = Spelling("word", match[1].lower()) if re.search("[A-F]", match[1]) else _quantity(match[1])
+    return replace(number, unit=f"base {_read(match[2]).key}")
+
+
+def _words(text: str) -> Spelling | None:
+    """Read words, or a code such as a date, in which the order matters. Short products such as xy are left alone."""
+    if re.fullmatch(_COUNTING, text.lower()):
+        return _quantity(str(_COUNTING.split("|").index(text.lower())))
+    if _CODE.fullmatch(text):
+        return Spelling("word", text.lower())
+    if _WORDS.fullmatch(text) and not _NOT_WORDS.fullmatch(text):
+        return Spelling("word", re.sub(r"^(?:an?|the) (?=\w\w)|[ -]", "", text.casefold()), text)
+    return None
 
 
 def _quantity(text: str) -> Spelling:
@@ -163,9 +196,11 @@ def _without_unit(text: str) -> tuple[str, str]:
     if _NO_UNIT.search(words) or re.search(r"(?:[-+=,*/^_]|\\cdot|\\times)$", value):
         return text, ""
     first = re.sub(r"^(?:square|sq\.?|cubic) *|[\W\d].*", "", words)
-    return value, next(
-        (names.partition("|")[0].replace("s?", "") for names in _UNITS if re.fullmatch(names, first)), ""
-    )
+    has_variable = re.search(r"\\pi|(?<![\\A-Za-z])[a-df-wyzA-Z]|x(?! *10)", value.rpartition("=")[2])
+    if match.re is _PLAIN_UNIT and len(first) < 2 and has_variable:  # 2\pi h
+        return text, ""
+    known = (names.partition("|")[0].removesuffix("s?") for names in _UNITS if re.fullmatch(names, first))
+    return value, next(known, "")
 
 
 def _rewritten(text: str, rules: _Rules) -> str:
@@ -175,7 +210,7 @@ def _rewritten(text: str, rules: _Rules) -> str:
 
 
 def _unwrapped(text: str) -> str:
-    return " ".join(re.sub(_TEXT, r" \1", text).split()).rstrip(".")
+    return " ".join(_TEXT.sub(r" \1", text).split()).rstrip(".")
 
 
 def _squeezed(text: str) -> str:

@@ -230,7 +230,9 @@ def samples_of(texts, **fields):
 def test_votes_join_where_the_answers_are_equal(evaluate):
     texts = [rf"\boxed{{{answer}}}" for answer in (r"\frac12", "0.5", r"x=\frac{1}{2}", "2", "2")]
     run = evaluate(samples_of(texts, gold_answer=r"\frac{1}{2}"))
-    assert [run.at(f"best_of_n.{name}") for name in ("majority.5", "weighted.5", "oracle.1")] == pytest.approx([1, 1, 0.6])
+    assert [run.at(f"best_of_n.{name}") for name in ("majority.5", "weighted.5", "oracle.1")] == pytest.approx(
+        [1, 1, 0.6]
+    )
 
 
 @pytest.mark.parametrize("known", ["correct", "gold_answer", "nothing"])

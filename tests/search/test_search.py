@@ -152,6 +152,18 @@ def test_a_failing_server_stops_the_run_and_finished_problems_are_kept(search, s
     assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", "out.jsonl"}
 
 
+def test_results_of_an_earlier_grader_are_kept_and_counted(search, server, tmp_path):
+    flags = ["--method", "single", "--concurrency", 1, "--retries", 0]
+    server.faults = itertools.chain([None] * 2, itertools.repeat(FAULTS["status 500"]))
+    assert "2 of 5 items are kept" in search(PROBLEMS, server.url, *flags).err
+    progress = tmp_path / "out.jsonl.progress"
+    progress.write_text(progress.read_text().replace('"grading_version": 2, ', ""))
+    server.faults = iter(())
+    run = search(PROBLEMS, server.url, *flags)
+    assert [row["search"].get("grading_version") for row in run.rows] == [None, None, 2, 2, 2]
+    assert "results graded by an earlier release: 2" in run.err
+
+
 def test_a_killed_run_continues(search, server, tmp_path):
     flags = ["--method", "majority", "--samples", "2", "--concurrency", "1"]
     expected, reached, gone = search(PROBLEMS, server.url, *flags).rows, threading.Event(), threading.Event()

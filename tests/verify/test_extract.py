@@ -4,7 +4,7 @@
 
 import pytest
 
-from prmtrain.verify.extract import boxed, concludes, final_answer, stated_answer
+from prmtrain.verify.extract import concludes, final_answer, last_box, stated_answer
 
 
 @pytest.mark.parametrize(
@@ -16,11 +16,12 @@ from prmtrain.verify.extract import boxed, concludes, final_answer, stated_answe
         (r"So $\boxed 9$, in 2 ways.", "9"),
         (r"\fbox{7}, which goes in \boxed{}.", "7"),
         (r"\boxed{1", None),
+        (r"So $x = \boxed{2}$ and $x = \boxed{3}$.", "2, 3"),
         ("1", None),
     ],
 )
 def test_the_last_box_is_the_answer(text, answer):
-    assert boxed(text) == answer
+    assert last_box(text) == answer
 
 
 @pytest.mark.parametrize(
@@ -48,6 +49,15 @@ def test_the_last_box_is_the_answer(text, answer):
         ("The answer is x = 5.", "x = 5"),
         ("The answer is A because 3 sink.", "A"),
         ("The answer is (a)(b + 1).", "(a)(b + 1)"),
+        ("The answer is 24, 4 trays of 6.", "24"),
+        ("The answer is 24 — 4 trays.", "24"),
+        ("The answer is 24<|im_end|>", "24"),
+        ("Final answer: She has 24 buns.\nThey fill 4 trays.", "24"),
+        ("The answer is negative 7.", "negative 7"),
+        ("The answer is 3 hours and 20 minutes.", "3 hours and 20 minutes"),
+        ("The answer is (A), (B), or (D).", "(A), (B), or (D)"),
+        ('The answer is "yes". 3 divides 9.', "yes"),
+        ("The answer is the United States of America.", "the United States of America"),
         ("The answer is 2 or 3.", "2 or 3"),
         ("The answer is 24 and it fills 4 trays.", "24"),
         ("The answer is 4:30 p.m. That is 2 hours on.", "4:30 p.m."),
@@ -120,6 +130,10 @@ def test_a_stated_answer_comes_before_the_last_number(text, answer):
         ("It rose by 12.5%.", "12.5%"),
         ("So it is .75", ".75"),
         ("They meet at 4:30 pm.", "4:30 pm"),
+        ("Since the answer is positive, we take 5.", "5"),
+        ("#### Step 2", "2"),
+        ("So the point is (3, 4).", "(3, 4)"),
+        ("So it is 3√2.", "3√2"),
         ("9-2", "2"),
         ("I give up.", None),
     ],
@@ -130,5 +144,5 @@ def test_without_a_stated_answer_the_last_number_is_taken_whole(text, answer):
 
 def test_a_solution_concludes_with_a_box_or_a_short_stated_number():
     over = [r"so \boxed{x}", "the answer is 12 apples", "#### 12", r"the answer is $\frac{1}{2} + x + y$"]
-    going_on = ["the answer is simple", "the answer is 3 times what she had", "answer: 3\nbut wait", "so 12"]
+    going_on = ["the answer is simple", "the answer is 3 times what she had", "answer: 3\nbut wait", "#### 2. Add"]
     assert [*map(concludes, over + going_on)] == [True] * 4 + [False] * 4
