@@ -142,9 +142,8 @@ def _votes(samples: Samples, scores: Floats | None, problems: int, size: int, se
         else:
             most = max(_CELLS // size, 1)
             parts = [min(most, orders - done) for done in range(0, orders, most)]
-            results = list(
-                sum(np.array(_estimated(answer, right, weights, size, n, rng)) * (n / orders) for n in parts)
-            )  # type: ignore[arg-type]
+            estimates = [_estimated(answer, right, weights, size, part, rng) for part in parts]
+            results = list(np.average(estimates, axis=0, weights=parts))
         for curve, result in zip(curves.values(), results, strict=True):
             curve[samples.problem[own[0]]] = result
     return curves

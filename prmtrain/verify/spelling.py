@@ -99,7 +99,7 @@ class Spelling:
     @property
     def name(self) -> str:
         """A text that is the same for spellings that certainly vote together."""
-        return " ".join(filter(None, (self.key, self.unit, self.also and f"({self.also.key})")))
+        return " ".join(filter(None, (self.key, self.unit, f"({self.also.key})" if self.also else "")))
 
 
 def read(answer: str) -> Spelling:

@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from benchmarks import grading
 from prmtrain.verify.answers import Grader
 from prmtrain.verify.votes import Ballots
 
@@ -92,6 +93,13 @@ def test_joining_votes_asks_about_each_answer_once_or_twice(grader, monkeypatch)
     answers = [form.format(n) for form in ("x+{}", "{}+x", "{}", "(0,{})") for n in range(1, 21)]
     assert len({*map(Ballots(grader), answers)}) == 60
     assert len(asked) <= 2 * len(answers)
+
+
+def test_public_gold_answers_equal_their_spellings_and_differ_from_near_misses(grader, real_data):
+    golds = [gold for own in grading.gold_answers(real_data).values() for gold in own[::25]]
+    trials = [trial for gold in golds for trial in grading.trials(*gold)]
+    assert len(trials) > 1000
+    assert [text for _, text, gold, right in trials if grading.verdict(text, gold, grader) != right] == []
 
 
 def test_an_answer_is_not_run(grader, tmp_path):
