@@ -126,7 +126,9 @@ def _read(text: str) -> Spelling:
 def _choice(text: str) -> Spelling | None:
     """Read "(C)" or "C)", perhaps with the option that it stands for."""
     if not (
-        match := re.fullmatch(r"\(([A-Ja-j])\)(?:[.:]? +(?![-+*/^(]\D|and|or)(.+))?|([A-J])(?:\)|[).:] +(.+))", text)
+        match := re.fullmatch(
+            r"\(([A-Ja-j])\)(?:[.:]? +(?![-+*/^(]\D|and|or)(.{1,200}))?|([A-J])(?:\)|[).:] +(.{1,200}))", text
+        )
     ):
         return None
     letter, option = match[1] or match[3], match[2] or match[4]

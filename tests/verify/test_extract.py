@@ -2,8 +2,11 @@
 
 # ruff: noqa: RUF001
 
+import random
+
 import pytest
 
+from prmtrain.verify.answers import spelling_of
 from prmtrain.verify.extract import concludes, final_answer, last_box, stated_answer
 
 
@@ -146,3 +149,13 @@ def test_a_solution_concludes_with_a_box_or_a_short_stated_number():
     over = [r"so \boxed{x}", "the answer is 12 apples", "#### 12", r"the answer is $\frac{1}{2} + x + y$"]
     going_on = ["the answer is simple", "the answer is 3 times what she had", "answer: 3\nbut wait", "#### 2. Add"]
     assert [*map(concludes, over + going_on)] == [True] * 4 + [False] * 4
+
+
+def test_no_text_raises_an_error():
+    pieces = [*"0179 .,:;$%{}()^_-/e\nAx²½−٣", r"\frac", r"\text{", r"\boxed{", r"\times10^", "**", " cm", "####"]
+    pieces += ["The answer is ", "Answer: ", r"\(", r"\)", " million", " and ", "\ud83d"]
+    rng = random.Random(0)
+    texts = ["".join(rng.choices(pieces, k=rng.randint(1, 9))) for _ in range(1500)]
+    for text in [*texts, "A. " * 600, "9" * 1990 + "e999"]:
+        assert final_answer(text) != ""
+        assert isinstance(spelling_of(text).name, str)
