@@ -16,7 +16,7 @@ from prmtrain.data.shapes import SHAPE_COLUMNS
 from prmtrain.data.sources import Listing
 from prmtrain.errors import InputError
 from prmtrain.types import Trace
-from prmtrain.verify.answers import boxed
+from prmtrain.verify.extract import boxed, last_box
 
 PROBLEM_FIELDS = ("solution", "ground_truth")  # these may hold the answer, as the common fields may
 _PAIRS = ("chosen", "rejected", "pos", "neg")  # a preference data set is a source of problems too
@@ -89,7 +89,7 @@ def bare_problem(fields: Mapping[str, Any]) -> Problem:
     Trace(text := fields["problem"], [""])  # checks the text
     worked = answer_text(fields, "ground_truth") or answer_text(fields, "answer") or ""
     gold = answer_text(fields, "gold_answer") or worked.rpartition("####")[2]
-    gold = boxed(gold) or gold.strip() or boxed(str(fields.get("solution"))) or ""
+    gold = boxed(gold) or gold.strip() or boxed(solution := str(fields.get("solution"))) or last_box(solution) or ""
     used = ("problem", "id", "gold_answer", "ground_truth", "answer", "solution")
     return Problem(text, gold, {key: value for key, value in fields.items() if key not in used})
 

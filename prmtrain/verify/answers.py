@@ -15,10 +15,10 @@ from typing import Any, Literal
 
 from prmtrain.errors import brief
 from prmtrain.verify import compare
-from prmtrain.verify.extract import boxed, stated_answer
+from prmtrain.verify.extract import stated_answer
 from prmtrain.verify.spelling import Spelling, read
 
-__all__ = ["GRADING_VERSION", "Grader", "boxed", "spelling_of"]
+__all__ = ["GRADING_VERSION", "Grader", "spelling_of"]
 
 logger = logging.getLogger(__name__)
 
