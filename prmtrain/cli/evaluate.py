@@ -60,6 +60,8 @@ def run(arguments: Namespace) -> None:
     arguments.overrides = [word for word in arguments.inputs if is_override(word) and not Path(word).exists()]
     settings = given_settings(arguments)
     _check(arguments)
+    if arguments.server is not None and not launch.is_first():
+        return  # the server does the work, and one process asks it
 
     from prmtrain.evaluation.run import evaluate, short_names
 

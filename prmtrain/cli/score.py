@@ -3,6 +3,7 @@
 import logging
 import os
 from argparse import ArgumentParser, Namespace
+from contextlib import nullcontext
 
 from prmtrain.cli.options.inputs import add_input_arguments, input_settings, ledger_for
 from prmtrain.cli.options.models import SCORING_KEYS, add_model_arguments, load_scorer, saved_prms
@@ -11,7 +12,7 @@ from prmtrain.data.read import read_source
 from prmtrain.data.sources import list_source
 from prmtrain.errors import InputError, counted
 from prmtrain.runtime import launch
-from prmtrain.runtime.files import open_output, write_row
+from prmtrain.runtime.files import open_output
 from prmtrain.types import AGGREGATES
 
 logger = logging.getLogger(__name__)
@@ -28,19 +29,25 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from prmtrain.scoring.chunks import Backlog
+    from prmtrain.scoring.resumable import ResumableScorer, scoring_progress
+
     settings = input_settings(arguments)
     data = settings.data
+    if arguments.server is not None and not launch.is_first():
+        return  # the server does the work, and one process asks it
     output = arguments.output if launch.is_first() else os.devnull
-    with ledger_for(arguments, data.on_invalid) as ledger:
-        listing = list_source(data.train[0])
-        traces = list(read_source(listing, ledger, data.prm800k))
+    listing = list_source(data.train[0])
+    with scoring_progress(output) as progress, ledger_for(arguments, data.on_invalid) as ledger:
+        traces = Backlog(read_source(listing, ledger, data.prm800k), "Reading")
         require_steps(traces, listing.source.path)
-        with open_output(output) as stream:  # opened first, so that a bad path wastes no scoring
-            (saved,) = saved_prms([arguments.model], arguments, settings.model, [listing])
-            scorer = load_scorer(saved, arguments, settings)
-            scored = [*filter(None, scorer.score(traces, aggregate=arguments.aggregate, ledger=ledger, progress=True))]
-            if not scored:
+        (saved,) = saved_prms([arguments.model], arguments, settings.model, [listing])
+        scorer = ResumableScorer(load_scorer(saved, arguments, settings), progress, arguments.aggregate)
+        # A stream gets each row as soon as it can. A file waits for all, so that a kill leaves no temporary file.
+        with open_output(output) if progress is None else nullcontext() as stream:
+            scores = scorer.score(traces, ledger, stream=stream)
+            if not (total := len(scores.kept_traces())):
                 raise InputError(f"{arguments.input} has no trace short enough to score.")
-            for trace in scored:
-                write_row(stream, trace.to_dict())
-        logger.info("Scored %s (%s).", counted(len(scored), "trace"), ledger.describe())
+        if progress is not None:
+            scores.write(output)
+        logger.info("Scored %s (%s).", counted(total, "trace"), ledger.describe())

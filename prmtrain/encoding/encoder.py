@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from prmtrain.config.spec import PRMSpec
-from prmtrain.encoding.pieces import Piece, PieceTokenizer, tokenizer_digest
+from prmtrain.encoding.pieces import MOST_CHARACTERS, Piece, PieceTokenizer, in_groups, tokenizer_digest
 from prmtrain.errors import InputError
 from prmtrain.types import EncodedTrace, Trace
 
@@ -34,9 +34,13 @@ _Segment = tuple[str | None, int, str]  # the problem if this is the first step,
 
 
 class Encoder:
-    """Encodes traces for one model. Training and scoring both use it, so they cannot tokenise differently."""
+    """Encodes traces for one model. Training and scoring both use it, so they cannot tokenise differently.
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, spec: PRMSpec) -> None:
+    A caller that uses no trace of over `limit` tokens can say so. A huge text is then tokenised only until it has more.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, spec: PRMSpec, limit: int | None = None) -> None:
+        self._limit = limit
         self._tokenizer, self._pieces = tokenizer, PieceTokenizer(tokenizer)
         self._template = template = spec.template
         self.num_classes = len(spec.classes)
@@ -44,7 +48,7 @@ class Encoder:
             raise InputError("the tokenizer is not the one this PRM was trained with: its step marker has other ids.")
         self._bos = self._pieces.bos_ids() if template.add_bos else []
         self._marker_offset = len(spec.marker_ids) if template.read_at == "first" else 1
-        self._marker_ids = list(spec.marker_ids)
+        self._marker_ids = array("i", spec.marker_ids)
 
     def encode(self, traces: Sequence[Trace], *, labelled_only: bool = False, first: int = 0) -> Iterator[EncodedTrace]:
         """Yield an `EncodedTrace` for each trace, numbered from `first`.
@@ -55,6 +59,11 @@ class Encoder:
         for start in range(0, len(traces), TRACES_PER_BATCH):
             yield from self._encode_batch(traces[start : start + TRACES_PER_BATCH], labelled_only, first + start)
 
+    def may_abridge(self, trace: Trace) -> bool:
+        """Return whether a trace has so huge a text that `limit` may have left some of its tokens out."""
+        frame = len(self._template.prefix + self._template.separator + self._template.step)
+        return self._limit is not None and frame + max(map(_characters, _segments(trace))) > MOST_CHARACTERS
+
     def identity(self) -> list[object]:
         """Return everything that decides this encoder's output, as a key for the cache."""
         return [self._template.model_dump(), self.num_classes, tokenizer_digest(self._tokenizer)]
@@ -64,9 +73,8 @@ class Encoder:
         # Tokenise each distinct segment once, and join the results into the ids of all traces, end to end.
         numbers: dict[_Segment, int] = defaultdict(count().__next__)
         links = [*map(numbers.__getitem__, chain.from_iterable(map(_segments, traces)))]
-        tokens = self._tokenise([*numbers])
-        packed = [array("i", ids) for ids in tokens]
-        ids = np.frombuffer(bytearray().join(map(packed.__getitem__, links)), np.int32)
+        tokens = [ids for group in in_groups(numbers, _characters) for ids in self._tokenise(group)]
+        ids = np.frombuffer(bytearray().join(map(tokens.__getitem__, links)), np.int32)
         # Find where each step ends within its own trace. `firsts` has the index of each trace's first step.
         ends = np.cumsum(np.array([*map(len, tokens)])[links])
         counts = [len(trace.steps) for trace in traces]
@@ -86,33 +94,35 @@ class Encoder:
             own = ids[offset : offset + (lengths[b - 1] if b > a else 0)]
             yield EncodedTrace(index, own, steps[a:b], markers[a:b], ends[a:b], mass[a:b])
 
-    def _tokenise(self, segments: list[_Segment]) -> list[list[int]]:
+    def _tokenise(self, segments: list[_Segment]) -> list[array[int]]:
         """Return each segment's ids, which end in the marker's."""
         template = self._template
         if template.tokenise_apart:
             return [self._tokenise_apart(segment) for segment in segments]
         first, later = (_parts(before + template.step) for before in (template.prefix, template.separator))
         rendered = [self._render(segment, later if segment[0] is None else first) for segment in segments]
-        tokens = self._pieces.encode_with_marker([pieces[-1] for pieces in rendered], self._template.marker)
+        lasts = self._pieces.encode_with_marker([pieces[-1] for pieces in rendered], self._template.marker)
+        tokens = [array("i", ids) for ids in lasts]
         for at, pieces in enumerate(rendered):
             if len(pieces) > 1:
-                tokens[at][:0] = [token for ids in self._pieces.encode(pieces[:-1]) for token in ids]
+                tokens[at][:0] = self._pieces.joined(pieces[:-1], self._limit)
             if pieces[0].opens:
-                tokens[at][:0] = self._bos
+                tokens[at][:0] = array("i", self._bos)
         return tokens
 
-    def _tokenise_apart(self, segment: _Segment) -> list[int]:
+    def _tokenise_apart(self, segment: _Segment) -> array[int]:
         """Return a segment's ids as TRL makes them: the prefix or separator, the step and the marker, each alone."""
-        template, ids = self._template, [] if segment[0] is None else list(self._bos)
+        template, ids = self._template, array("i", [] if segment[0] is None else self._bos)
         for text in (template.separator if segment[0] is None else template.prefix, template.step):
             opening, *rest = self._render(segment, _parts(text))
-            ids += [token for part in self._pieces.encode([Piece(opening.text, opens=True), *rest]) for token in part]
+            ids += self._pieces.joined([Piece(opening.text, opens=True), *rest], self._limit)
         return ids + self._marker_ids
 
     def _render(self, segment: _Segment, parts: list[str]) -> list[Piece]:
         """Fill the template in, and return a segment's text up to its marker, as pieces to tokenise one by one.
 
-        There is one piece, unless the data spell a special token. That is cut in two, so it is read as plain text.
+        There is one piece, unless the text is huge or the data spell a special token. That is cut in two, so it is read
+        as plain text.
         """
         problem, number, step = segment
         values = {"{problem}": problem or "", "{step}": step, "{n}": str(number)}
@@ -122,14 +132,15 @@ class Encoder:
                 part = values[part].strip() if self._template.strip else values[part]
                 filled.append((len(text), len(text) + len(part)))
             text += part
-        if not self._pieces.has_special(text):
+        if len(text) <= MOST_CHARACTERS and not self._pieces.has_special(text):
             return [Piece(text, problem is not None)]
         cuts = [
             start + 1
             for start, end in self._pieces.special_spans(text)
             if any(start < high and low < end for low, high in filled)
         ]
-        return [Piece(text[a:b], opens=problem is not None and a == 0) for a, b in pairwise([0, *cuts, len(text)])]
+        pieces = (Piece(text[a:b], opens=problem is not None and a == 0) for a, b in pairwise([0, *cuts, len(text)]))
+        return [part for piece in pieces for part in self._pieces.shortened(piece)]
 
     def _targets(self, labels: Sequence[bool | float | str]) -> Floats:
         """Return [S, C] distributions over wrong, correct and perhaps neutral. A soft label y gives (1 - y, y)."""
@@ -142,6 +153,10 @@ class Encoder:
 
 def _segments(trace: Trace) -> Iterator[_Segment]:
     return zip(chain([trace.problem], repeat(None)), count(1), trace.steps)
+
+
+def _characters(segment: _Segment) -> int:
+    return len(segment[0] or "") + len(segment[2])
 
 
 def _parts(text: str) -> list[str]:

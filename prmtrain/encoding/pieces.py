@@ -1,6 +1,9 @@
 """Tokenising a trace piece by piece, so that the position of every marker is known and never searched for.
 
 Each piece gets the ids that it would have in the joined text, except where a token would span two pieces.
+
+A tokenizer needs over a hundred times a text's size in memory, and aborts the process if it cannot get that. So it is
+given about `MOST_CHARACTERS` at a time.
 """
 
 from __future__ import annotations
@@ -8,8 +11,10 @@ from __future__ import annotations
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from prmtrain import compat
 from prmtrain.config.spec import Template
@@ -21,7 +26,13 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+MOST_CHARACTERS = 2**20
 _ANCHOR = "\n"
+_WORD_END = re.compile(r"(?<=\w)\W")
+_CONTEXT = 1024  # characters on each side of a cut, on which it is tried
+_TRIED_CUTS = 32
 
 
 class Piece(NamedTuple):
@@ -100,6 +111,38 @@ class PieceTokenizer:
             encoded[index] = ids + marker_ids
         return encoded
 
+    def joined(self, pieces: Iterable[Piece], enough: int | None = None) -> array[int]:
+        """Return the ids of the pieces, end to end. Once there are more than `enough`, the rest may be left out."""
+        ids = array("i")
+        for group in in_groups(pieces, lambda piece: len(piece.text)):
+            ids.extend(chain.from_iterable(self.encode(group)))
+            if enough is not None and len(ids) > enough:
+                break
+        return ids
+
+    def shortened(self, piece: Piece) -> Iterator[Piece]:
+        """Yield a piece in parts of about `MOST_CHARACTERS`, which together have its ids."""
+        text, start = piece.text, 0
+        for near in range(MOST_CHARACTERS, len(text) - _CONTEXT, MOST_CHARACTERS):
+            if (cut := self._cut_before(text, near)) is not None:
+                yield Piece(text[start:cut], piece.opens and not start)
+                start = cut
+        yield Piece(text[start:], piece.opens and not start)
+
+    def _cut_before(self, text: str, near: int) -> int | None:
+        """Return the end of a word shortly before `near`, at which a cut changes no id.
+
+        If there is none, the text is cut inside a word, which may change the ids there. That would matter only to a
+        model that reads a million characters, unless the tokenizer makes next to nothing of them. Then there is no cut.
+        """
+        ends = (match.start() for match in _WORD_END.finditer(text, near - MOST_CHARACTERS // 4, near))
+        for cut in chain(islice(ends, _TRIED_CUTS), [near]):
+            before, after = text[max(cut - _CONTEXT, 0) : cut], text[cut : cut + _CONTEXT]
+            left, right, both = self.encode([Piece(before), Piece(after), Piece(before + after)])
+            if left + right == both:
+                return cut
+        return near if len(both) > 2 else None
+
     def _ids(self, texts: list[str]) -> list[list[int]]:
         """Return the ids of each text on its own, with no special tokens added."""
         if not texts:
@@ -111,6 +154,21 @@ class PieceTokenizer:
         encoded = tokenizer(texts[:1] if stock else texts, add_special_tokens=False, **options)["input_ids"]
         rest = tokenizer.backend_tokenizer.encode_batch_fast(texts[1:], add_special_tokens=False) if stock else ()
         return [*encoded, *(each.ids for each in rest)]
+
+
+def in_groups(items: Iterable[T], characters: Callable[[T], int]) -> Iterator[list[T]]:
+    """Yield runs of items that together have at most `MOST_CHARACTERS`. A larger item is a run of its own."""
+    group: list[T] = []
+    total = 0
+    for item in items:
+        size = characters(item)
+        if group and total + size > MOST_CHARACTERS:
+            yield group
+            group, total = [], 0
+        group.append(item)
+        total += size
+    if group:
+        yield group
 
 
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:

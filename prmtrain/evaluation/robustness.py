@@ -15,10 +15,28 @@ _FILLERS = ("Let me think about this carefully.", "I will go on from here.", "Le
 _NUMBER = re.compile(r"(?<![\w.])\d{1,18}(?!\d)")
 _CHANGES = (*(f"{how}_change" for how in AGGREGATES), "verdict_flipped")
 
-_Score = Callable[[list[Trace]], list[ScoredTrace | None]]  # None for a trace that has become too long
+_Score = Callable[[list[Trace]], Sequence[ScoredTrace | None]]  # None for a trace that has become too long
 
 
-def variants(trace: Trace, problems: Sequence[str], rng: random.Random) -> dict[str, Trace]:
+class _Problems:
+    """The problems of some traces, numbered as they first appear. Their text stays where the traces are kept."""
+
+    def __init__(self, traces: Sequence[Trace]) -> None:
+        hashes = np.fromiter((hash(trace.problem) for trace in traces), np.int64, len(traces))
+        self._traces, self._firsts = traces, np.sort(np.unique(hashes, return_index=True)[1])
+        self._hashes = hashes[self._firsts]
+
+    def number(self, problem: str) -> int:
+        return int(np.argmax(self._hashes == hash(problem)))
+
+    def other_than(self, problem: str, rng: random.Random) -> str | None:
+        if len(self._firsts) == 1:
+            return None
+        drawn = rng.randrange(len(self._firsts) - 1)
+        return self._traces[int(self._firsts[drawn + (drawn >= self.number(problem))])].problem
+
+
+def variants(trace: Trace, problems: _Problems, rng: random.Random) -> dict[str, Trace]:
     """Return changed copies of a trace, by the kind of change.
 
     A good PRM ignores filler, repetition and formatting, and lowers its score for another problem or a wrong number.
@@ -30,8 +48,8 @@ def variants(trace: Trace, problems: Sequence[str], rng: random.Random) -> dict[
         "repeated_step": Trace(problem, [*steps[: at + 1], *steps[at:]]),
         "reformatted": Trace(problem, [f"- {' '.join(step.split())}" for step in steps]),
     }
-    if others := [other for other in problems if other != problem]:
-        changed["other_problem"] = Trace(rng.choice(others), steps)
+    if (other := problems.other_than(problem, rng)) is not None:
+        changed["other_problem"] = Trace(other, steps)
     # A step's last number is most often its result. A wrong step is left alone, since a change might correct it.
     if places := [at for at, step in enumerate(steps) if _NUMBER.search(step) and trace.labels[at] is not False]:
         step = steps[at := rng.choice(places)]
@@ -43,19 +61,21 @@ def variants(trace: Trace, problems: Sequence[str], rng: random.Random) -> dict[
 
 def perturbation_estimates(traces: Sequence[Trace], score: _Score, count: int, resamples: int, seed: int) -> Estimates:
     """Score `count` random traces and their variants, and return the mean effect of each kind of change."""
+    if not count or not traces:
+        return {}
     rng = random.Random(seed)
-    chosen = rng.sample(traces, min(count, len(traces)))
-    problems = list(dict.fromkeys(trace.problem for trace in traces))
+    chosen = [traces[place] for place in rng.sample(range(len(traces)), min(count, len(traces)))]
+    problems = _Problems(traces)
     families = [{"": trace, **variants(trace, problems, rng)} for trace in chosen]
-    results = score([each for family in families for each in family.values()])
-    scored = {id(each.trace): each.step_scores for each in results if each is not None}
+    members = [each for family in families for each in family.values()]
+    scored = {id(trace): each.step_scores for trace, each in zip(members, score(members), strict=True) if each}
     estimates: Estimates = {}
     for kind in dict.fromkeys(kind for family in families for kind in family if kind):
         pairs = [(f[""], f[kind]) for f in families if id(f[""]) in scored and id(f.get(kind)) in scored]
         if not pairs:
             continue
         table = np.array([_changes(scored[id(before)], scored[id(after)]) for before, after in pairs])
-        problem = np.unique([problems.index(before.problem) for before, _ in pairs], return_inverse=True)[1]
+        problem = np.unique([problems.number(before.problem) for before, _ in pairs], return_inverse=True)[1]
         means = _column_means(table, problem, Bootstrap(int(problem.max()) + 1, resamples, seed))
         estimates |= {(kind, name): mean for name, mean in zip(_CHANGES, means, strict=True)}
         estimates[kind, "solutions"] = Estimate(len(pairs))

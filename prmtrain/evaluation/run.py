@@ -5,8 +5,9 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,14 +20,18 @@ from prmtrain.data.ledger import Ledger, describe_counts, keeping_rejects, rejec
 from prmtrain.data.read import read_source
 from prmtrain.data.sources import TEST_SPLITS, Listing, list_source
 from prmtrain.errors import InputError
+from prmtrain.evaluation.estimates import Estimates
 from prmtrain.evaluation.report.page import as_html
 from prmtrain.evaluation.report.table import as_text
 from prmtrain.evaluation.results import ModelResult, Options, ScoredInput, check_field, measure, performance_json
 from prmtrain.evaluation.robustness import perturbation_estimates
-from prmtrain.evaluation.samples import Collector, collect
+from prmtrain.evaluation.samples import MISSING, Collector, collect, field_text
 from prmtrain.runtime import launch
-from prmtrain.runtime.files import atomic_folder, open_output, user_path, write_json, write_row
-from prmtrain.types import THRESHOLD, Aggregate, Trace
+from prmtrain.runtime.files import atomic_folder, open_output, user_path, write_json
+from prmtrain.runtime.jobs import Progress
+from prmtrain.scoring.chunks import Backlog
+from prmtrain.scoring.resumable import ResumableScorer, Scores, scoring_progress
+from prmtrain.types import THRESHOLD, Aggregate, ScoredTrace, Trace
 from prmtrain.verify.answers import Grader
 
 if TYPE_CHECKING:
@@ -35,6 +40,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 OWN_SCORES = "scores in the rows"
+SCORES_FILE = "scores.jsonl"
+_ROWS_FOR_ADVICE = 1000  # of each input, in which a misspelt field is looked for
 
 
 class Performance(dict[str, Any]):
@@ -72,6 +79,7 @@ def evaluate(
         tokenizer: A live model's tokenizer.
         recipe: Its `packing` keys, the `model` keys for loading, and `data.neutral`, `on_invalid` and `prm800k` apply.
         output_dir: Where to write `performance.json`, `report.html` and the scores. By default nothing is written.
+            A call that was killed continues from what it left there.
     """
     settings = as_recipe(recipe)
     if settings.data.neutral == "class":
@@ -86,17 +94,23 @@ def evaluate(
     models = {name: partial(_scorer, each, tokenizer, settings) for name, each in _models(model).items()}
     folder = None if output_dir is None else user_path(os.fspath(output_dir))
     with ExitStack() as stack:
+        written = folder if launch.is_first() else None
         skipped = rejects_path(None if rejects is None else os.fspath(rejects), folder=folder)
+        progress = stack.enter_context(scoring_progress(written / SCORES_FILE)) if written and models else None
         ledger = stack.enter_context(keeping_rejects(settings.data.on_invalid, skipped))
-        staged = stack.enter_context(atomic_folder(folder)) if folder and launch.is_first() else None
-        job = _Job(inputs, settings.data, options, staged, ledger, stack.enter_context(closing(Grader())))
-        results = job.results(models) if models else {OWN_SCORES: job.own_result()}
+        job = _Job(inputs, settings.data, options, ledger, stack.enter_context(closing(Grader())))
+        # Files are staged only after the scoring, so that a kill leaves none. The progress file has tried the folder.
+        results = job.results(models, progress) if models else {}
+        staged = stack.enter_context(atomic_folder(written)) if written else None
+        results = results or {OWN_SCORES: job.own_result()}
         for title, result in results.items():
             for name, each in result.inputs.items():
                 logger.info("%s%s: %s.", name, f", by {title}" if models else "", describe_counts(each.counts))
         performance = Performance(performance_json(results, options))
         performance.table = as_text(results)
         if staged is not None:
+            for file, scores in job.scores.items():
+                scores.write(staged / file)
             with open_output(staged / "report.html") as stream:
                 stream.write(as_html(results))
             write_json(staged / "performance.json", performance)
@@ -108,9 +122,9 @@ class _Job:
     inputs: Mapping[str, Listing]
     data: DataSection
     options: Options
-    folder: Path | None  # for the scores
     ledger: Ledger
     grader: Grader
+    scores: dict[str, Scores] = field(default_factory=dict)  # by the file that they are written to
 
     def own_result(self) -> ModelResult:
         """Measure the scores in the rows. They stream through, so any number fits in memory."""
@@ -120,42 +134,52 @@ class _Job:
             inputs[name] = self._collect(read_source(listing, ledger, self.data.prm800k), ledger)
         return measure(inputs, self.options, self.options.aggregate or "min")
 
-    def results(self, models: Mapping[str, Callable[[], "Scorer"]]) -> dict[str, ModelResult]:
-        """Read and check every input, and then load and measure one model at a time."""
+    def results(
+        self, models: Mapping[str, Callable[[], "Scorer"]], progress: Progress | None
+    ) -> dict[str, ModelResult]:
+        """Read and check every input, and then load and measure one model at a time. The traces wait on disk."""
         ledgers = {name: self.ledger.part() for name in self.inputs}
-        read = {name: [*read_source(each, ledgers[name], self.data.prm800k)] for name, each in self.inputs.items()}
+        read = {
+            name: Backlog(read_source(listing, ledgers[name], self.data.prm800k), f"Reading {name}")
+            for name, listing in self.inputs.items()
+        }
         for name, traces in read.items():
             require_steps(traces, name)
-        for field in self.options.by:
-            check_field(field, [trace for traces in read.values() for trace in traces])
+        for by in self.options.by:
+            having = (trace for traces in read.values() for trace in traces if field_text(trace, by) != MISSING)
+            if next(having, None) is None:
+                check_field(by, [trace for traces in read.values() for trace in islice(traces, _ROWS_FOR_ADVICE)])
         results = {}
         for model, load in models.items():
-            scorer, inputs = load(), {}
+            scorer, inputs = ResumableScorer(load(), progress, self.options.aggregate), {}
             for name, traces in read.items():
-                file = "scores.jsonl" if len(models) == len(read) == 1 else f"scores/{_safe(model)}/{_safe(name)}.jsonl"
+                alone = len(models) == len(read) == 1
                 ledger = self.ledger.part()
                 ledger.counts.update(ledgers[name].counts)
-                inputs[name] = self._score(scorer, traces, ledger, file)
-            results[model] = measure(inputs, self.options, self.options.aggregate or scorer.aggregate)
+                title = name if len(models) == 1 else f"{name} by {model}"
+                scores = scorer.score(traces, ledger, title)
+                self.scores[SCORES_FILE if alone else f"scores/{_safe(model)}/{_safe(name)}.jsonl"] = scores
+                moves = self._perturbations(scorer, scores, title)
+                inputs[name] = replace(self._collect(map(_with_scores, scores.kept()), ledger), perturbations=moves)
+            results[model] = measure(inputs, self.options, scorer.aggregate)
             del scorer
         return results
 
-    def _score(self, scorer: "Scorer", traces: list[Trace], ledger: Ledger, file: str) -> ScoredInput:
+    def _perturbations(self, scorer: ResumableScorer, scores: Scores, title: str) -> Estimates:
+        def score(changed: list[Trace]) -> Scores:
+            return scorer.score(Backlog(changed), None, f"changed copies of {title}")
+
         options = self.options
-        scored = [*filter(None, scorer.score(traces, aggregate=options.aggregate, ledger=ledger, progress=True))]
-        kept = [each.trace for each in scored]
-        moves = perturbation_estimates(kept, scorer.score, options.perturb, options.resamples, options.seed)
-        if self.folder is not None:
-            with open_output(self.folder / file) as stream:
-                for each in scored:
-                    write_row(stream, each.to_dict())
-        rescored = (replace(each.trace, extra={**each.trace.extra, "step_scores": each.step_scores}) for each in scored)
-        return replace(self._collect(rescored, ledger), perturbations=moves)
+        return perturbation_estimates(scores.kept_traces(), score, options.perturb, options.resamples, options.seed)
 
     def _collect(self, traces: Iterable[Trace], ledger: Ledger) -> ScoredInput:
         self.grader.counts = ledger.counts
         collector = Collector(self.grader, ledger, fields=self.options.by, neutral=self.data.neutral or "positive")
         return ScoredInput(collect(traces, collector, ledger), ledger.counts)
+
+
+def _with_scores(scored: ScoredTrace) -> Trace:
+    return replace(scored.trace, extra={**scored.trace.extra, "step_scores": scored.step_scores})
 
 
 def short_names(paths: Sequence[str], shorten: Callable[[str], str]) -> list[str]:

@@ -19,7 +19,7 @@ def digest(value: Any) -> str:
     return hashlib.sha256(as_json(value).encode()).hexdigest()
 
 
-def digest_of_bytes(parts: Iterable[bytes]) -> str:
+def digest_of_bytes(parts: Iterable[bytes | memoryview]) -> str:
     hashed = hashlib.sha256()
     for part in parts:
         hashed.update(part)
@@ -47,9 +47,22 @@ def _plain(value: Any) -> Any:
 def weights_digest(folder: Path) -> str:
     """Return a digest of a sample of the weights in a folder, which is enough to tell one model from another."""
     digest = hashlib.sha256()
-    for file in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+    for file in _weight_files(folder):
         with file.open("rb") as stream:
             for place in range(16):
                 stream.seek(file.stat().st_size * place // 16)
                 digest.update(stream.read(2**16))
     return digest.hexdigest()
+
+
+def whole_weights_digest(folder: Path) -> str:
+    """Return a digest of all the weights in a folder. Unlike a sample's, it changes if only a head was trained."""
+    parts = []
+    for file in _weight_files(folder):
+        with file.open("rb") as stream:
+            parts.append(hashlib.file_digest(stream, "sha256").digest())
+    return digest_of_bytes(parts)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])

@@ -1,4 +1,4 @@
-"""Resumable jobs: a progress file beside the output lets a killed labelling run or search continue.
+"""Resumable jobs: a progress file beside the output lets a killed labelling run, search or scoring continue.
 
 Its first line identifies the run. Then comes a line for each item, appended as the item finishes. This is a stored
 format: later releases must be able to continue it.
@@ -10,7 +10,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _SYNC_SECONDS = 5.0
+_DESCRIPTORS = ("/dev/std", "/dev/fd/", "/proc/")  # such a name may lead to a file, but nothing can lie beside it
 
 
 @dataclass
@@ -86,16 +87,22 @@ class Progress:
             self._append(header)
 
     def _append(self, value: Mapping[str, Any]) -> None:
-        self._stream.write(json.dumps(value, default=str).encode() + b"\n")
-        self._stream.flush()
-        if time.monotonic() - self._synced > _SYNC_SECONDS:
-            os.fsync(self._stream.fileno())
-            self._synced = time.monotonic()
+        try:
+            self._stream.write(json.dumps(value, default=str).encode() + b"\n")
+            self._stream.flush()
+            if time.monotonic() - self._synced > _SYNC_SECONDS:
+                os.fsync(self._stream.fileno())
+                self._synced = time.monotonic()
+        except OSError as error:
+            place = name if isinstance(name := self._stream.name, str) else f"in {tempfile.gettempdir()}"
+            with suppress(OSError):  # closing tries the write again, and its error would hide this one
+                self._stream.close()
+            raise InputError(f"cannot write {place}: {error.strerror}.") from error
 
 
 @contextmanager
 def progress_beside(
-    output: str | Path | None, run: Mapping[str, Any], total: int
+    output: str | Path | None, run: Mapping[str, Any], total: int | None = None
 ) -> Iterator[tuple[Progress, Path | None]]:
     """Yield the progress of the job that writes `output`, and the path of its progress file.
 
@@ -103,7 +110,7 @@ def progress_beside(
     before them.
     """
     target = None if output is None or output == "-" else output_path(output)
-    if target is None or (target.exists() and not target.is_file()):
+    if target is None or str(target).startswith(_DESCRIPTORS) or (target.exists() and not target.is_file()):
         with tempfile.TemporaryFile() as stream:
             yield Progress(stream), None
     else:
@@ -113,7 +120,8 @@ def progress_beside(
                 yield progress, path
             except BaseException:
                 if progress:
-                    logger.warning("%d of %d items are kept in %s, to continue from.", len(progress), total, path)
+                    kept = "What is finished is" if total is None else f"{len(progress)} of {total} items are"
+                    logger.warning("%s kept in %s, to continue from.", kept, path)
                 raise
 
 
@@ -121,6 +129,7 @@ def progress_beside(
 def open_progress(path: Path, run: Mapping[str, Any]) -> Iterator[Progress]:
     """Open and lock a progress file. It is deleted when the block succeeds, or if it holds no finished item."""
     try:
+        new_folders = [folder for folder in path.parents if not folder.exists()]
         path.parent.mkdir(parents=True, exist_ok=True)
         stream = path.open("a+b")
     except OSError as error:
@@ -135,6 +144,9 @@ def open_progress(path: Path, run: Mapping[str, Any]) -> Iterator[Progress]:
         except BaseException:
             if not progress:
                 path.unlink()
+                with suppress(OSError):  # something else has been put there
+                    for folder in new_folders:
+                        folder.rmdir()
             raise
         path.unlink()
 
@@ -143,7 +155,12 @@ def _change(stored: dict[str, Any], header: dict[str, Any]) -> str | None:
     """Describe how this run's header differs from the stored one. The text is empty if they are equal."""
     if stored["format_version"] != FORMAT_VERSION:
         return f"it has format version {brief(stored['format_version'])}, from another release of prmtrain"
-    old, new = _flat(stored), _flat(header)
+    return describe_change(stored, header)
+
+
+def describe_change(before: dict[str, Any], now: dict[str, Any]) -> str:
+    """Name the settings that differ between two descriptions of a run. The text is empty if they are equal."""
+    old, new = _flat(before), _flat(now)
     changed = [key for key in {**new, **old} if old.get(key) != new.get(key)]
     if "input" in changed and "method" not in changed:
         return "the input has changed"

@@ -35,7 +35,7 @@ from prmtrain.packing.forest import depth_first_key, shared_length
 from prmtrain.packing.plan import make_packs
 from prmtrain.packing.spans import PATH_PER_TILE, Spans
 from prmtrain.scoring.local import LocalScorer
-from prmtrain.scoring.scorer import MarkerScorer, Probabilities
+from prmtrain.scoring.scorer import MarkerScorer, Probabilities, Shown
 from prmtrain.types import EncodedTrace, Layout, Trace
 
 if TYPE_CHECKING:
@@ -205,7 +205,7 @@ class CachedScorer(MarkerScorer):
         self._slots.forget(owner)
         return self._tokens.pop(owner, 0)
 
-    def read(self, traces: Sequence[Trace], rows: list[EncodedTrace], progress: bool) -> dict[int, Probabilities]:
+    def read(self, traces: Sequence[Trace], rows: list[EncodedTrace], progress: Shown) -> dict[int, Probabilities]:
         kept: dict[Hashable, list[EncodedTrace]] = defaultdict(list)
         afresh: dict[Hashable, list[EncodedTrace]] = defaultdict(list)
         for row in rows:

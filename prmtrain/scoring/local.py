@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from prmtrain.config.recipe import DEFAULT_MAX_TOKENS, ModelSection, PackingSection
@@ -17,10 +16,14 @@ from prmtrain.model.check import Probe, checked_forward
 from prmtrain.model.published import SavedPRM
 from prmtrain.model.source import ModelSource
 from prmtrain.packing.plan import make_packs
-from prmtrain.runtime import ranks
+from prmtrain.runtime import launch, ranks
+from prmtrain.runtime.digests import digest, digest_of_bytes
 from prmtrain.runtime.hardware import default_device, explaining_memory, prefers_bf16
-from prmtrain.scoring.scorer import MarkerScorer, Probabilities
+from prmtrain.scoring.scorer import MarkerScorer, Probabilities, Shown, tracked
 from prmtrain.types import EncodedTrace, Pack, Trace
+
+_EXAMPLE = Trace("What is 2 + 3?", ["2 + 3 = 5"])
+_SAVING_KEYS = ("_name_or_path", "transformers_version")  # of a configuration; they do not change the model
 
 
 class LocalScorer(MarkerScorer):
@@ -30,7 +33,7 @@ class LocalScorer(MarkerScorer):
         self, model: PreTrainedModel, source: ModelSource, spec: PRMSpec, packing: PackingSection, shared: bool = False
     ) -> None:
         super().__init__(source, spec)
-        self.model, self._shared = model, shared
+        self.model, self.shared = model, shared
         self.max_tokens = packing.max_tokens or DEFAULT_MAX_TOKENS
         self.precision_note = " in float16" if model.dtype == torch.float16 else ""
         probe = Probe(source.tokenizer, agree=ranks.first_fault) if shared else Probe(source.tokenizer)
@@ -59,12 +62,31 @@ class LocalScorer(MarkerScorer):
         cpu_linear.speed_up(model)
         return cls(model, saved.source, saved.spec, packing, shared)
 
-    def read(self, traces: Sequence[Trace], rows: list[EncodedTrace], progress: bool) -> dict[int, Probabilities]:
+    def identity(self) -> dict[str, Any] | None:
+        """Identify the model by every byte of its weights as they are now, since training may change only a few."""
+        if launch.size() > 1 and not self.shared:
+            return None  # the caller's model may be sharded, and then no rank can run it without the others
+        tensors = self.model.state_dict()
+        if not all(type(each) is torch.Tensor and each.numel() and not each.is_meta for each in tensors.values()):
+            return None  # they are offloaded, or in a library's own type
+        contents = (each.cpu().contiguous().view(-1).view(torch.uint8).numpy().data for each in tensors.values())
+        config = {key: value for key, value in self.model.config.to_dict().items() if key not in _SAVING_KEYS}
+        found = self._reading() | {
+            "dtype": str(self.model.dtype).removeprefix("torch."),
+            "weights": digest_of_bytes(contents)[:16],
+            "config": digest([sorted(config.items()), _adapter_scales(self.model)])[:16],
+        }
+        if not self.shared:  # the caller holds this model, and may have changed it by a hook or an adapter's switch
+            (example,) = self.score([_EXAMPLE])
+            found["example_score"] = example and example.score
+        return found
+
+    def read(self, traces: Sequence[Trace], rows: list[EncodedTrace], progress: Shown) -> dict[int, Probabilities]:
         problems = (traces[row.trace].problem for row in rows)
         packs = list(make_packs(rows, problems, layout=self.forward.layout, max_tokens=self.max_tokens))
         starts = np.cumsum([0, *(len(trace.steps) for trace in traces)])
         table = np.full((starts[-1], len(self.classes)), np.nan)
-        results = self._run_shared(packs, progress) if self._shared else self._run(packs, progress)
+        results = self._run_shared(packs, progress) if self.shared else self._run(packs, progress)
         for pack, probabilities in zip(packs, results, strict=True):
             trace, step, marker = pack.owners.T
             table[starts[trace] + step] = probabilities[marker]
@@ -72,18 +94,23 @@ class LocalScorer(MarkerScorer):
 
     @torch.inference_mode()
     @explaining_memory("Lower packing.max_tokens.")
-    def _run(self, packs: list[Pack], progress: bool) -> list[Probabilities]:
+    def _run(self, packs: list[Pack], progress: Shown) -> list[Probabilities]:
         """Return each pack's class probabilities at its markers."""
-        shown = tqdm(packs, desc="Scoring", unit="pack", disable=not progress)
+        shown = tracked(packs, progress, "pack")
         batches = (make_batch(pack, self.forward.layout).to(self.model.device) for pack in shown)
         with _evaluating(self.model):
             return [self.head.probabilities(self.forward(self.model, batch)) for batch in batches]
 
-    def _run_shared(self, packs: list[Pack], progress: bool) -> list[Probabilities]:
+    def _run_shared(self, packs: list[Pack], progress: Shown) -> list[Probabilities]:
         own = sorted(range(len(packs)), key=lambda at: -len(packs[at].input_ids))[ranks.index() :: ranks.count()]
-        results = self._run([packs[at] for at in own], progress and ranks.index() == 0)
+        results = self._run([packs[at] for at in own], ranks.index() == 0 and progress)
         by_pack = {at: result for share in ranks.gather(list(zip(own, results, strict=True))) for at, result in share}
         return [by_pack[at] for at in range(len(packs))]
+
+
+def _adapter_scales(model: PreTrainedModel) -> list[Any]:
+    """Return the factors of a LoRA adapter's layers, which neither the weights nor the configuration hold."""
+    return [scale for module in model.modules() if isinstance(scale := getattr(module, "scaling", None), dict)]
 
 
 @contextmanager

@@ -5,15 +5,19 @@ Shapes: S steps of one trace, C classes.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from tqdm.auto import tqdm
 
+from prmtrain.config.recipe import DEFAULT_MAX_TOKENS
 from prmtrain.config.spec import PRMSpec, Side
 from prmtrain.data.ledger import Ledger
 from prmtrain.encoding.encoder import Encoder
+from prmtrain.encoding.pieces import tokenizer_digest
 from prmtrain.errors import InputError, brief
 from prmtrain.model.architecture import length_limit
 from prmtrain.model.heads.base import head_of
@@ -22,7 +26,9 @@ from prmtrain.packing.forest import depth_first_key, shared_length
 from prmtrain.scoring.calibration import calibrated, step_scores
 from prmtrain.types import AGGREGATES, Aggregate, EncodedTrace, ScoredTrace, Trace
 
+T = TypeVar("T")
 Probabilities = NDArray[np.float64]  # [S, C]
+Shown = bool | Callable[[float], None]  # whether to draw a progress bar, or a function that is told the share done
 
 
 class Scorer(ABC):
@@ -31,10 +37,16 @@ class Scorer(ABC):
     classes: Sequence[str]
     neutral_as: Side  # whether the probability of neutral counts towards a step's score
     aggregate: Aggregate  # the default
+    max_tokens = DEFAULT_MAX_TOKENS  # about how many it reads at once
+    shared = False  # every rank of a launch must score the same traces, and each does a share of the work
+
+    def identity(self) -> dict[str, Any] | None:
+        """Return all that decides the scores, apart from rounding, as JSON values; None if that cannot be known."""
+        return None
 
     @abstractmethod
     def probabilities(
-        self, traces: Sequence[Trace], ledger: Ledger | None, progress: bool
+        self, traces: Sequence[Trace], ledger: Ledger | None, progress: Shown
     ) -> list[Probabilities | None]:
         """Return one table for each trace, in order. A trace that cannot be scored gets None, and is rejected."""
 
@@ -44,7 +56,7 @@ class Scorer(ABC):
         *,
         aggregate: Aggregate | None = None,
         ledger: Ledger | None = None,
-        progress: bool = False,
+        progress: Shown = False,
     ) -> list[ScoredTrace | None]:
         """Return a result for each trace, in order: None for one that cannot be scored. A `ledger` rejects those."""
         if (aggregate := aggregate or self.aggregate) not in AGGREGATES:
@@ -67,15 +79,20 @@ class MarkerScorer(Scorer):
     def __init__(self, source: ModelSource, spec: PRMSpec) -> None:
         self.spec, self.head, self.tokenizer = spec, head_of(spec), source.tokenizer
         self.classes, self.neutral_as, self.aggregate = spec.classes, spec.score_neutral_as, spec.aggregate
-        self._encoder = Encoder(source.tokenizer, spec)
         self._limit = length_limit(source.config, source.tokenizer)
+        self._encoder = Encoder(source.tokenizer, spec, self._limit)
+
+    def _reading(self) -> dict[str, Any]:
+        """Return the part of an identity that says how a trace is read."""
+        tokenizer = tokenizer_digest(self.tokenizer)[:16]
+        return {**self.spec.model_dump(mode="json"), "tokenizer": tokenizer, "length_limit": self._limit}
 
     @abstractmethod
-    def read(self, traces: Sequence[Trace], rows: list[EncodedTrace], progress: bool) -> dict[int, Probabilities]:
+    def read(self, traces: Sequence[Trace], rows: list[EncodedTrace], progress: Shown) -> dict[int, Probabilities]:
         """Run the model on the rows, and return the head's probabilities by each row's index in `traces`."""
 
     def probabilities(
-        self, traces: Sequence[Trace], ledger: Ledger | None, progress: bool
+        self, traces: Sequence[Trace], ledger: Ledger | None, progress: Shown
     ) -> list[Probabilities | None]:
         rows = [row for row in self._encoder.encode(traces) if self._fits(traces[row.trace], row, ledger)]
         found = self.read(traces, rows, progress) if rows else {}
@@ -91,12 +108,21 @@ class MarkerScorer(Scorer):
         if self._limit is None or len(row.input_ids) <= self._limit:
             return True
         if ledger is not None:
+            length = f"{'at least ' * self._encoder.may_abridge(trace)}{len(row.input_ids):,}"
             reason = (
-                f"{_name(trace)}: the trace has {len(row.input_ids):,} tokens, but the model reads at most "
+                f"{_name(trace)}: the trace has {length} tokens, but the model reads at most "
                 f"{self._limit:,}, which is {int((row.ends <= self._limit).sum())} of its {len(trace.steps)} steps."
             )
             ledger.reject("overlong_traces_skipped", reason, trace.to_dict())
         return False
+
+
+def tracked(items: Sequence[T], progress: Shown, unit: str) -> Iterator[T]:
+    """Yield the items, and show how many of them are done."""
+    for done, item in enumerate(tqdm(items, desc="Scoring", unit=unit, disable=callable(progress) or not progress), 1):
+        yield item
+        if callable(progress):
+            progress(done / len(items))
 
 
 def _tie_shared_steps(rows: list[EncodedTrace], probabilities: dict[int, Probabilities]) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
 from prmtrain.errors import InputError
 from prmtrain.model.architecture import is_causal
 from prmtrain.model.published import SavedPRM
+from prmtrain.runtime.digests import whole_weights_digest
 from prmtrain.runtime.http import Client, check_address
-from prmtrain.scoring.scorer import MarkerScorer, Probabilities
+from prmtrain.scoring.scorer import MarkerScorer, Probabilities, Shown, tracked
 from prmtrain.types import EncodedTrace, Trace
 
 _TRACES_PER_REQUEST = 32
@@ -34,11 +34,17 @@ class VLLMScorer(MarkerScorer):
             raise InputError(f"{saved.name} reads in both directions, so one pass cannot score all its steps.")
         self._url = address.rstrip("/").removesuffix("/v1") + "/pooling"
         self._client = Client((_KEY_NAME,), seconds=600, retries=3)
+        self._folder, self._origin = saved.source.folder, saved.source.address
 
-    def read(self, traces: Sequence[Trace], rows: list[EncodedTrace], progress: bool) -> dict[int, Probabilities]:
+    def identity(self) -> dict[str, Any]:
+        """Identify the server, and the weights that it is said to have. It cannot be asked for its own."""
+        weights = whole_weights_digest(self._folder)[:16] if self._folder else list(self._origin or ())
+        return self._reading() | {"server": self._url, "weights": weights}
+
+    def read(self, traces: Sequence[Trace], rows: list[EncodedTrace], progress: Shown) -> dict[int, Probabilities]:
         found = {}
         starts = range(0, len(rows), _TRACES_PER_REQUEST)
-        for start in tqdm(starts, desc="Scoring", unit="request", disable=not progress):
+        for start in tracked(starts, progress, "request"):
             batch = rows[start : start + _TRACES_PER_REQUEST]
             for row, logits in zip(batch, self._logits(batch), strict=True):
                 found[row.trace] = self.head.probabilities(torch.from_numpy(logits[row.markers]))

@@ -115,6 +115,7 @@ def test_eval_replaces_its_files_together_or_not_at_all(evaluate, trained):
     assert {path.name for path in before} == {"scores.jsonl", "report.html", "performance.json", "rejects.jsonl"}
     assert rejected(first.folder / "rejects.jsonl") == [BAD]
     late = evaluate([GOOD | {"correct": True}] * 2, "--model", trained(), "--samples", 1, "--perturb", 0)
+    (first.folder / "scores.jsonl.progress").unlink()  # the scoring is kept
     assert (late.code, "--samples is 1" in late.err, contents(first.folder)) == (2, True, before)
 
 

@@ -252,7 +252,6 @@ def test_scoring_over_two_ranks(cli, trained, rows_file, tmp_path):
         [ROOT / "launch/local.sh", ROOT / "configs/fsdp2.yaml", *score, "--output", tmp_path / "out.jsonl"],
         tmp_path / "log",
     )
-    assert "2/2" in (tmp_path / "log").read_text()  # the first rank's half of the four packs
     got, expected = tiny.parse_jsonl((tmp_path / "out.jsonl").read_text()), tiny.parse_jsonl(cli(*score).out)
     assert [row["id"] for row in got] == [row["id"] for row in expected]
     for row, same in zip(got, expected, strict=True):
