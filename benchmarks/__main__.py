@@ -6,7 +6,7 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-_BENCHMARKS = ("speed", "attention", "prepare", "quality", "cached")
+_BENCHMARKS = ("speed", "attention", "prepare", "quality", "cached", "streaming")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -20,11 +20,12 @@ def main(argv: list[str] | None = None) -> None:
         "--shape", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the configuration and tokenizer"
     )
     parser.add_argument("--layers", type=int, default=2)
-    parser.add_argument("--problems", type=int, help="default: 20, or 200 for quality")
+    parser.add_argument("--problems", type=int, help="default: 20, 100 for streaming, or 200 for quality")
     parser.add_argument(
         "--work", nargs="+", choices=("phase1", "phase2", "prefixes", "unbranched", "trl_script", "score")
     )
     parser.add_argument("--rows", type=int, default=100_000, help="raw rows to prepare")
+    parser.add_argument("--parts", nargs="+", choices=("resume", "memory", "sharing"), help="of streaming")
     parser.add_argument("--plot", type=Path, default=Path("quality.png"), help="where quality draws its curves")
     arguments = parser.parse_args(argv)
     chosen = arguments.benchmarks or _BENCHMARKS
