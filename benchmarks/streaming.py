@@ -1,8 +1,8 @@
 """`score` and `eval --model` in chunks: the time to finish after a kill, memory at ten times the rows, and sharing."""
 
-import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.measure import print_table
@@ -55,6 +56,15 @@ def measured(words: Sequence[object], kill_after: float = float("inf")) -> Usage
     if process.returncode and cpu <= kill_after:
         raise subprocess.CalledProcessError(process.returncode, process.args)
     return Usage(time.perf_counter() - start, cpu, peak)
+
+
+def with_random_head(model: Path, copy: Path, seed: int) -> Path:
+    """A new head is zero and gives every step one score, so that any two outputs would be the same."""
+    file = Path(shutil.copytree(model, copy)) / "model.safetensors"
+    tensors = load_file(model / file.name)
+    tensors["score.weight"].normal_(0, 0.02, generator=torch.Generator().manual_seed(seed))
+    save_file(tensors, file, {"format": "pt"})
+    return copy
 
 
 def commands(inputs: Sequence[Path], models: Sequence[Path]) -> dict[str, Callable[[Path], list[object]]]:
@@ -121,19 +131,17 @@ def run(arguments: Namespace, folder: Path) -> None:
     parts = arguments.parts or ("resume", "memory", "sharing")
     model = untrained_prm(save_model(folder / "model", arguments.layers, arguments.shape), folder)
     if "resume" in parts:
-        other = untrained_prm(folder / "model", folder / "other")
-        spec = json.loads((other / "prm.json").read_text())
-        (other / "prm.json").write_text(json.dumps(spec | {"temperature": 2}))
+        models = [with_random_head(model, folder / f"prm{seed}", seed) for seed in (0, 1)]
         samples = WORKLOADS["score"].sample(arguments.data, problems := arguments.problems or 100)
-        graded = {trace.problem for trace in samples}
-        rows = [trace for trace in read_traces(arguments.data / SAMPLES) if trace.problem in graded]
+        chosen = {trace.problem for trace in samples}
+        rows = [trace for trace in read_traces(arguments.data / SAMPLES) if trace.problem in chosen]
         labelled = read_traces(arguments.data / LABELLED)[:problems]
         inputs = [save_rows(rows, folder / "samples.jsonl"), save_rows(labelled, folder / "labelled.jsonl")]
         print(
             f"Killed at {KILLED_AT:.0%}: {len(rows)} samples; for eval also {problems} labelled rows and two models\n"
         )
         header = ("", "Unbroken, s (CPU)", "The rest, s (CPU)", "Ratio (CPU)", "Same files")
-        print_table(header, [*resume(inputs, [model, other], folder)])
+        print_table(header, [*resume(inputs, models, folder)])
     if "memory" in parts:
         header = ("", "Traces", "Peak GB", "Peak GB at ten times", "Ratio")
         print_table(header, [*memory(read_traces(arguments.data / PHASE_1), folder / "model", folder)])

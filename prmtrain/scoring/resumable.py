@@ -11,6 +11,7 @@ In a launch, the first rank keeps the file and tells the others what is in it.
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
@@ -130,7 +131,8 @@ class ResumableScorer:
                 scores.add(place, result)
             for place in scores.finished_from(ready):
                 if not scores.is_scored(place):
-                    self._scorer.score([traces[place]], ledger=ledger)  # gives the reason, and runs no model
+                    with tqdm.external_write_mode(sys.stderr):
+                        self._scorer.score([traces[place]], ledger=ledger)  # gives the reason, and runs no model
                 elif stream is not None:
                     write_row(stream, scores[place].to_dict())
                 ready = place + 1
