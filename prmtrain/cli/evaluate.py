@@ -83,8 +83,6 @@ def run(arguments: Namespace) -> None:
 
 
 def _check(arguments: Namespace) -> None:
-    if not arguments.model and (arguments.model_format or arguments.instruction or arguments.server):
-        raise InputError("--model-format, --instruction and --server need --model.")
     if arguments.server and len(arguments.model) > 1:
         raise InputError("--server has one model, so give --model once.")
     if arguments.save_temperature:

@@ -32,7 +32,7 @@ _PROSE = re.compile(
 _PHRASE = re.compile(
     r"(?i:(?:answers?|final result)(?: to th(?:e|is) \w+)?\**(?: (?:is|are|would be)\b| ?=| [-–—] |(?P<label> ?[:：]))"
     r"|<answer>|^[#* ]{1,9}(?:final )?answer[* ]*$)"
-    r"|^A:(?=.*\Z)|####(?=(?!#)(?:\\[a-z]+|[^A-Za-z\n]){1,80}$)",
+    r"|^A:(?=.*\Z)|####(?=(?!#)(?:\\[a-z]+|[^A-Za-z\n]){1,80}$| ?\$?-?\d[\d,]*(?:\.\d+)?(?: [a-z]+){1,2}\.?$)",
     re.MULTILINE,
 )
 # What stands before and after "the answer is" when the writer is talking about the answer, and not giving it.
