@@ -11,8 +11,7 @@ from itertools import islice, product
 from typing import Any
 
 from prmtrain.config.recipe import Source
-from prmtrain.data.fields import PROBLEMS, fold
-from prmtrain.data.formats.marked import MARKER
+from prmtrain.data.fields import MARKER, PROBLEMS, fold
 from prmtrain.data.labels import is_label
 from prmtrain.errors import InputError, brief, counted
 from prmtrain.types import Trace
@@ -21,7 +20,8 @@ _MOST_TRIES = 400
 _IN_A_RECIPE = "A recipe's source takes those as `columns`, `step_separator` and `first_step`"
 _PROBLEM = re.compile("|".join((*PROBLEMS, "task", "src", "source")))
 _REFERENCE = re.compile("truth|gold|target|answer|^tools|^messages")
-_ERROR = re.compile("error|mistake|wrong")
+_ERROR = re.compile("error|mistake|wrong|incorrect|invalid|bad")
+_LABEL = re.compile(r"^(?!.*prob).*(label|correct|verdict|rating|annot|mark|judg|grade|valid|value|reward)")
 _OUTCOME = re.compile("correct|outcome|^label$")
 _SAMPLES = re.compile("pred|sample|responses|generation|solutions|outputs|candidates")
 _NUMBER = re.compile(r"step|index|idx|position|order|turn|^(n|no|nr|k)$")
@@ -155,12 +155,12 @@ def _as_labels(path: str, value: Any) -> Iterator[_Option]:
     if "[*]." in path and all(type(item) is list for item in items):  # each of several solutions has its own
         yield from _as_labels(path.partition("[*].")[2], items[0])
         return
-    if _ERROR.search(fold(path)) and not any(isinstance(item, bool) for item in items):
-        yield {"error_steps" if isinstance(value, list) else "first_error": path}
-    elif items and all(is_label(each) for item in items for each in (item if type(item) is list else [item])):
-        is_count = not isinstance(value, list) and (_NUMBER.search(fold(path)) or fold(path).endswith("id"))
-        if "label" in fold(path) or not is_count:
-            yield {"labels": path}
+    name, flat = fold(path), [each for item in items for each in (item if type(item) is list else [item])]
+    if _ERROR.search(name):  # true would mean wrong there, so it is no label of ours
+        if not any(isinstance(item, bool) for item in items):
+            yield {"error_steps" if isinstance(value, list) else "first_error": path}
+    elif flat and all(map(is_label, flat)) and (_LABEL.search(name) or all(type(each) in (bool, str) for each in flat)):
+        yield {"labels": path}
         if isinstance(value, list) and len(value) == 1:
             yield {"last_label": path}
         elif _OUTCOME.search(fold(path)):

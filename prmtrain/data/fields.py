@@ -39,6 +39,7 @@ FIRST_ERRORS = (
     "error_step",
 )
 ERROR_STEPS = ("error_steps", "wrong_steps")
+MARKER = "ки"  # which ends each step in Math-Shepherd's text
 STATED_LABELS = ("labels", "label", "first_error", "error_steps", "last_label")  # the ways to state a row's labels
 
 _WORD_BREAK = re.compile(r"[\s-]+|(?<=[a-z])(?=[A-Z][a-z])")
@@ -47,6 +48,7 @@ _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
 }
+_HEADING = re.compile(r"\s*(?:#{2,6} )?\**Step (\d{1,6})\**\s*(?:[:.)-]|$)")
 _LIST_AS_TEXT = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*""", re.DOTALL)
 
 
@@ -213,15 +215,20 @@ def _turn(message: Any, name: str, ledger: Ledger, whole: bool) -> tuple[str, st
     return _ROLES[role], parts.content
 
 
+def heading_number(text: str) -> int | None:
+    """Return 3 for a text that starts with "Step 3:", also in Markdown. After a single # it is a comment in code."""
+    return int(found[1]) if (found := _HEADING.match(text)) else None
+
+
 def numbered_steps(solution: list[str] | str) -> list[str]:
     """Return the steps that start at "Step 1:", "Step 2:" and so on. Without such headings, each line is a step."""
     lines = [line for line in (solution.splitlines() if isinstance(solution, str) else solution) if line.strip()]
-    starts: list[int] = []
+    starts, last = [], 0
     for place, line in enumerate(lines):
-        if re.match(rf"[\s#*]*Step {len(starts) + 1}\b", line):
+        if (number := heading_number(line)) is not None and (number > last > 0 or (number, last) == (1, 0)):
             starts.append(place)
-    is_code = isinstance(solution, str) and not any(lines[place].lstrip("*").startswith("Step") for place in starts)
-    if not starts or is_code:
+            last = number
+    if not starts:
         return lines
     return ["\n".join(lines[start:end]) for start, end in pairwise([0, *starts[1:], len(lines)])]
 

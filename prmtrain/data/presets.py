@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from prmtrain.config.recipe import Source
-from prmtrain.data.fields import STATED_LABELS, fold, key_of
+from prmtrain.data.fields import STATED_LABELS, STEPS, fold, key_of
 from prmtrain.data.paths import with_paths
 from prmtrain.data.rows import Row
 
@@ -67,7 +67,8 @@ def with_preset(source: Source, first: Row) -> tuple[Source, str | None]:
     def has(path: str) -> bool:
         return key_of(with_paths(first, [path]).fields or {}, path) is not None
 
-    for preset in () if source.format else PRESETS:
+    is_plain = source.format or source.step_separator or ("steps" not in stated and any(map(has, STEPS)))
+    for preset in () if is_plain else PRESETS:
         if not all(map(has, preset.signs)):
             continue
         # A user who names the field that a preset's path starts from means that path.

@@ -6,13 +6,13 @@ from typing import Any
 
 from prmtrain.config.recipe import Source
 from prmtrain.data.detect import all_formats
-from prmtrain.data.fields import PROBLEMS, Names, fold, kinds_of, problem_keys, spellings
+from prmtrain.data.fields import MARKER, PROBLEMS, Names, fold, kinds_of, problem_keys, spellings
 from prmtrain.data.formats.base import answer_text
-from prmtrain.data.formats.marked import MARKER
 from prmtrain.data.ledger import Ledger
+from prmtrain.data.presets import with_preset
 from prmtrain.data.read import each_row, read_source
 from prmtrain.data.rows import Row, peek
-from prmtrain.data.shapes import SHAPE_COLUMNS
+from prmtrain.data.shapes import Shape
 from prmtrain.data.sources import Listing
 from prmtrain.errors import InputError
 from prmtrain.types import Trace
@@ -34,17 +34,21 @@ def is_problem(fields: Mapping[str, Any], source: Source) -> bool:
     names = {*map(fold, fields)}.difference(map(fold, columns.values())).union(columns)
     marked = "value" in names and _has_markers(fields)  # OpenRLHF's rows
     sampled = "ground_truth" in names and any(isinstance(each, dict) and "solution" in each for each in fields.values())
-    stepwise = {*SHAPE_COLUMNS, "step_1", "step1"}.difference(() if "solutions" in columns else ["solutions"])
-    return (
-        not names.isdisjoint(PROBLEMS) and names.isdisjoint({*solution_fields(), *stepwise}) and not (marked or sampled)
-    )
+    is_bare = names.isdisjoint(solution_fields()) and not (marked or sampled or _has_shape(fields, source))
+    return is_bare and not names.isdisjoint(PROBLEMS)
+
+
+def _has_shape(fields: Mapping[str, Any], source: Source) -> bool:
+    """Return whether a row has steps in a published data set's fields, or in a shape that must be undone first."""
+    stated, preset = with_preset(source, row := Row(dict(fields), source.path, 1))
+    return preset is not None or Shape(row, stated).finds_steps
 
 
 def problem_texts(listing: Listing, ledger: Ledger) -> Iterator[str]:
     """Yield the problem of every row. If the problem has a field to itself, the rest of the row may be in any form."""
     names = Names(listing.source, ledger)
     for table in listing.tables:
-        if _has_problem_field(peek(table.rows())[0]):
+        if _has_problem_field(first := peek(table.rows())[0]) and not _has_shape(first, listing.source):
             yield from (row.fields["problem"] for row in each_row(table, names.problem_row, ledger))
         else:
             yield from (trace.problem for trace in read_source(replace(listing, tables=[table]), ledger))

@@ -97,7 +97,8 @@ def each_row(table: Table, parse: Callable[[Row], T], ledger: Ledger) -> Iterato
     row = None
     for row in table.rows():
         ledger.count("rows_read")
-        ledger.counts.update(row.notes)
+        if row.notes:
+            ledger.counts.update(row.notes)
         try:
             if row.error is not None or not isinstance(row.fields, dict):
                 raise InputError(row.error or f"a row must be an object, not {brief(row.fields)}")
@@ -178,8 +179,7 @@ class _TableParser:
         self._detect_once = lru_cache(maxsize=1024)(self._detect)
         self._current: tuple[Match, Format] | None = None
         self._is_advised = parent.ledger.is_quiet
-        head = islice(table.rows(), 1000 if parent.ledger.on_invalid == "skip" else 1)
-        if first := next((row for row in head if isinstance(row.fields, dict)), None):
+        if first := _telling_row(islice(table.rows(), 1000 if parent.ledger.on_invalid == "skip" else 1)):
             source, self._preset = with_preset(self._source, first)
             shape = Shape(first, source)
             self._source, self.table = shape.source, replace(table, rows=lambda: shape(table.rows()))
@@ -279,6 +279,17 @@ class _TableParser:
             if not {*match.renames.values()}.isdisjoint(format.fields):
                 raise InputError(f"{self.table.name}: {reason}.")
             self._parent.ledger.warn(f"{self.table.name}: {reason}.")
+
+
+def _telling_row(rows: Iterator[Row]) -> Row | None:
+    """Return the first good row that has no empty list, since that hides what it would hold; or else the first."""
+    first = None
+    for row in rows:
+        if isinstance(row.fields, dict):
+            if not any(value == [] for value in row.fields.values()):
+                return row
+            first = first or row
+    return first
 
 
 def _tried(rows: list[Row], source: Source) -> list[Trace]:

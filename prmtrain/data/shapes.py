@@ -13,7 +13,7 @@ from itertools import chain, islice, pairwise
 from typing import Any
 
 from prmtrain.config.recipe import Source
-from prmtrain.data.fields import LABELS, PROBLEMS, SOLUTIONS, STEPS, fold, key_of
+from prmtrain.data.fields import LABELS, MARKER, PROBLEMS, SOLUTIONS, STEPS, fold, key_of
 from prmtrain.data.paths import first_name, with_paths
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief
@@ -36,7 +36,9 @@ _OUTCOMES = ("correct", "is_correct", "correct?", "is_correct?")  # these are la
 _OF_A_TRACE = ("id", "answer", "gold_answer", *PROBLEMS)
 _OF_A_SOLUTION = ("answer", "pred", "score", "prm_score", "orm_score", "first_error", *_OUTCOMES)
 _NUMBERED = re.compile(r"(?:step_?(\d{1,5})_(\w+)|(\D+?)_?(\d{1,5}))")
-_SPLITS = {"train", "test", "validation", "valid", "val", "dev"}
+_SPLIT = re.compile(r"(train(ing)?|test|val(id(ation)?)?|dev|eval)(_[a-z_]+)?")
+_SOLUTION_NAME = re.compile(r"model|generator|sample|solution|trace|attempt|run")
+_OTHER_SOLUTIONS = ("process", "conversations", "messages", "next_response")  # of formats that need no shape
 
 _Columns = dict[str, str]
 _Change = Callable[[Iterator[Row]], Iterator[Row]]
@@ -58,12 +60,12 @@ def under_keys(rows: Iterator[Row], columns: Mapping[str, str]) -> Iterator[Row]
     if not is_keyed or len(head) > 1:
         yield from chain(head, rows)
         return
-    if len(held) > 1 and _SPLITS.issuperset(map(fold, held)):
+    if sum(bool(_SPLIT.fullmatch(fold(key))) for key in held) > 1:
         choice = f"--column solutions={next(iter(held))}"
         raise InputError(f"{head[0].source} holds the splits {', '.join(held)}. Choose one, as with {choice}.")
     kinds = {*map(type, held.values())}
     held = {key: value for key, value in whole.items() if key in held or (len(held) > 1 and type(value) in kinds)}
-    notes = (*head[0].notes, *["keys_without_rows_ignored"] * (len(whole) - len(held)))
+    notes = (*head[0].notes, *["keys_not_read"] * (len(whole) - len(held)))
     for key, value in held.items():
         for place, fields in enumerate(_as_list(value)):
             yield replace(head[0], fields=fields, part=f"{key}/{place}" if type(value) is list else key, notes=notes)
@@ -73,7 +75,8 @@ def under_keys(rows: Iterator[Row], columns: Mapping[str, str]) -> Iterator[Row]
 class Shape:
     """The changes that one table needs, which are worked out on its first row. Calling it makes them to all the rows.
 
-    `source` describes the changed rows, so it lacks the columns that were only stated for the shape.
+    `source` describes the changed rows, so it lacks the columns that were only stated for the shape. `finds_steps`
+    is false for a row that is left as it is, or only lists some texts beside its problem.
     """
 
     def __init__(self, first: Row, source: Source) -> None:
@@ -85,6 +88,8 @@ class Shape:
         if key := _solutions_key(self._fields, self._columns, source):
             self._part_solutions(key, paths)
         gathered = self._gather_steps()
+        is_stated = "solutions" in (source.columns or ())
+        self.finds_steps = bool(gathered or (key and (is_stated or self._separator == source.step_separator)))
         for one, many in (("step", "steps"), ("label", "labels")):
             if key_of(gathered, self._columns.get(one, "")):
                 self._columns[many] = self._columns.pop(one)
@@ -127,7 +132,8 @@ class Shape:
                 self._then(partial(_from_lines, key))
             return ()
         step, number = _step_and_number(fields, columns)
-        if step and ("step" in columns or (not self._separator and (number or not key))):
+        is_whole = _find(fields, columns, *_OTHER_SOLUTIONS) or f" {MARKER}" in str(fields.get("input"))
+        if step and ("step" in columns or not (self._separator or is_whole or (key and not number))):
             self._changes.append(partial(_from_rows, step, number, dict(columns)))
             if number:
                 columns.pop("step_number", None)
@@ -200,10 +206,17 @@ def _solutions(key: str, columns: _Columns, row: Row) -> Iterator[Row]:
     if not (items := _listed(shared.pop(key_of(shared, key), None))) or not isinstance(items, list):
         raise InputError(f"{key!r} must list at least one solution, not {brief(items)}")
     ours = {fold(theirs): name for name, theirs in columns.items()}
-    dealt = {}
+    dealt, notes = {}, row.notes
     for name, value in list(shared.items()):
         meaning = ours.get(fold(name), fold(name))
-        if isinstance(value, list) and meaning in (*_OF_A_SOLUTION, *LABELS, "step_scores", "error_steps"):
+        if any(
+            isinstance(each, dict) and _find(each, {}, *PROBLEMS[:2])
+            for each in _as_list(value)[:1]
+            if type(value) is list
+        ):
+            del shared[name]  # another split
+            notes += ("keys_not_read",)
+        elif isinstance(value, list) and meaning in (*_OF_A_SOLUTION, *LABELS, "step_scores", "error_steps"):
             if len(value) != len(items) or (meaning in LABELS and not any(type(each) is list for each in value)):
                 if meaning == "answer":
                     continue
@@ -216,7 +229,7 @@ def _solutions(key: str, columns: _Columns, row: Row) -> Iterator[Row]:
         fields = {f"input_{name}" if name in own else name: value for name, value in shared.items()} | own
         if (name := _find(shared, columns, "id")) and shared[name] is not None:
             fields[name] = f"{shared[name]}/{own.get(name, place)}"
-        yield replace(row, fields=fields, part=f"{row.part}/{place}".lstrip("/"), notes=() if place else row.notes)
+        yield replace(row, fields=fields, part=f"{row.part}/{place}".lstrip("/"), notes=() if place else notes)
 
 
 # A solution's steps in objects, lists, columns or rows of their own.
@@ -255,7 +268,9 @@ def _families(fields: Mapping[str, Any]) -> dict[str, dict[int, str]]:
     families: dict[str, dict[int, str]] = {}
     for key in fields:
         if found := _NUMBERED.fullmatch(fold(key)):
-            families.setdefault(found[2] or found[3], {})[int(found[1] or found[4])] = key
+            families.setdefault("step" if found[2] in _TEXT else found[2] or found[3], {})[
+                int(found[1] or found[4])
+            ] = key
     return families
 
 
@@ -293,16 +308,11 @@ def _step_and_number(fields: dict[str, Any], columns: _Columns) -> tuple[str | N
 
 def _from_rows(step: str, number: str | None, columns: _Columns, rows: Iterator[Row]) -> Iterator[Row]:
     """Read a row for each step. The whole table is held in memory, since a trace's rows need not be neighbours."""
-    good: list[Row] = []
-    for row in rows:
-        if isinstance(row.fields, dict):
-            good.append(row)
-        elif number is None:
-            cause = row.error or "a row must be an object"
-            raise InputError(f"{row.origin}: {cause}. It cannot be skipped, since the steps have no numbers.")
-        else:
-            yield row
+    read = list(rows)
+    good = [row for row in read if isinstance(row.fields, dict)]
     groups, keys = _groups(good, number, columns), dict.fromkeys(chain(*(row.fields for row in good)))
+    doubted = _beside_bad_rows(read, groups, both_sides=number is None)
+    yield from (row for row in read if not isinstance(row.fields, dict))
     named = (_find(keys, columns, ours, *theirs) for ours, theirs in _OF_A_STEP.items() if ours in LABELS)
     of_steps = {step, number, *named} | {key for key in keys for group in groups if _varies(key, group)}
     start = 0 if any(_place(row.fields.get(number)) == 0 for row in good) else 1
@@ -310,6 +320,9 @@ def _from_rows(step: str, number: str | None, columns: _Columns, rows: Iterator[
         lists: dict[Any, list[Any]] = {key: [row.fields.get(key) for row in group] for key in keys}
         notes = (*chain(*(row.notes for row in group)), *["rows_joined_to_the_step_before"] * (len(group) - 1))
         whole = replace(group[0], fields=dict(lists), notes=notes)
+        if not doubted.isdisjoint(map(id, group)):
+            yield whole.refused("a row next to this solution's cannot be read, and may be one of its steps")
+            continue
         if number is not None and [*map(_place, lists.pop(number))] != [*range(start, start + len(group))]:
             yield whole.refused(
                 f"this solution's steps are numbered {brief(whole.fields[number])}, and must run from {start} without "
@@ -318,6 +331,18 @@ def _from_rows(step: str, number: str | None, columns: _Columns, rows: Iterator[
             continue
         filled = {key: [each for each in lists.pop(key) if each is not None] for key in keys if key not in of_steps}
         yield _with_lists(whole, {key: values[0] if values else None for key, values in filled.items()}, lists, columns)
+
+
+def _beside_bad_rows(rows: list[Row], groups: list[list[Row]], *, both_sides: bool) -> set[int]:
+    """Return the `id` of each row whose solution may go on in a bad row. Step numbers show a missing first step."""
+    places = {id(row): place for place, row in enumerate(row for row in rows if isinstance(row.fields, dict))}
+    bad = [place for place, row in enumerate(rows) if id(row) not in places]
+    if bad and any(max(own := [places[id(row)] for row in group]) - min(own) >= len(group) for group in groups):
+        cause = rows[bad[0]].error or "a row must be an object"
+        raise InputError(
+            f"{rows[bad[0]].origin}: {cause}. It cannot be skipped, since it may be a step of any solution."
+        )
+    return {id(row) for place in bad for row in rows[max(place - 1, 0) : place + 1 + both_sides]}
 
 
 def _groups(rows: list[Row], number: str | None, columns: _Columns) -> list[list[Row]]:
@@ -345,7 +370,7 @@ def _groups(rows: list[Row], number: str | None, columns: _Columns) -> list[list
 
 
 def _refuse_counters(groups: Iterable[list[Row]]) -> None:
-    """Refuse rows that were grouped by their problem alone, if a column counts 1, 2, 1 through one of the groups."""
+    """Refuse rows that were grouped by their problem alone, if a column shows several solutions in a group."""
     for rows in groups:
         for key in rows[0].fields:
             places = [_place(row.fields.get(key)) for row in rows]
@@ -354,10 +379,11 @@ def _refuse_counters(groups: Iterable[list[Row]]) -> None:
                 for before, after in pairwise(places)
                 if before is not None and after is not None
             }
-            if None not in places and places[0] in (0, 1) and 2 in places and steps == {0, 1}:
+            restarts = None not in places and places[0] in (0, 1) and 2 in places and steps == {0, 1}
+            if restarts or (_SOLUTION_NAME.search(fold(key)) and _varies(key, rows)):
                 raise InputError(
                     f"{rows[0].origin}: these rows may hold several solutions to one problem. State {key!r} with "
-                    f"--column step_number={shlex.quote(key)} if it numbers the steps, or as the `id`."
+                    f"--column step_number={shlex.quote(key)} if it numbers the steps, and otherwise as the `id`."
                 )
 
 

@@ -173,13 +173,15 @@ def _cell_reader(source: Source, column: str) -> CellReader:
     stated = (name for name, given in (source.columns or {}).items() if fold(given) == fold(column))
     if (name := next(stated, fold(column))) == "id":
         return cells.id_value
+    if name in ("answer", "gold_answer"):
+        return lambda cell: cell or None
     if _SCORE_COLUMN.fullmatch(name):
         return cells.score_value
     return cells.text_value if name in _TEXT_COLUMNS or _TEXT_COLUMN.fullmatch(name) else cells.any_value
 
 
 def _is_known(source: Source, column: str) -> bool:
-    name = fold(column)
+    name = re.sub(r"^step_?\d+_|_?\d+$", "", fold(column))
     return (
         name in _KNOWN_COLUMNS
         or name in map(fold, (source.columns or {}).values())

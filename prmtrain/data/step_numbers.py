@@ -28,7 +28,7 @@ def step_numbers(given: Any) -> list[int] | None:
         return []
     items = given if isinstance(given, list) else re.split("[,;]", str(given))
     found = [_NUMBER.fullmatch(str(item).strip().lower()) for item in items]
-    return [int(each[1]) for each in found if each] if all(found) else None
+    return [int(each[1]) for each in found if each and (each[1] != "-1" or len(found) > 1)] if all(found) else None
 
 
 def _is_blank(given: Any) -> bool:
@@ -42,7 +42,7 @@ class Numbering:
     """
 
     def __init__(self, path: str, ledger: Ledger, survey: Callable[[], Iterator[tuple[Any, int]]], asks: bool) -> None:
-        self._path, self._ledger, self._survey, self._asks = path, ledger, survey, asks
+        self._path, self._ledger, self._survey, self.asks = path, ledger, survey, asks
         self._told = False
 
     def start(self, row: Row, stated: int | None, usual: int | None, *, is_odd: bool, is_needed: bool) -> int | None:
@@ -58,13 +58,13 @@ class Numbering:
             return usual
         seen = self._seen
         if "number" not in seen:
-            return 0  # no solution has an error
+            return 0  # there is no number to read
         start = (
             None if seen.isdisjoint(("mark", "blank")) or ("zero" in seen) == ("last" in seen) else int("last" in seen)
         )
         if start is None or usual is not None:
             reason = f"{row.origin}: cannot tell whether the numbers of wrong steps count from 0 or from 1. {_ASK}"
-            if is_needed or self._asks or usual is not None:
+            if is_needed or self.asks or usual is not None:
                 raise UnclearSourceError(reason)
             if not self._told:
                 self._ledger.warn(f"{reason} Until then, its steps are unlabelled.")
@@ -76,7 +76,7 @@ class Numbering:
 
     def is_unjudged(self, given: Any, correct: bool | None) -> bool:
         """Return whether an empty value means "not judged", and not "no error"."""
-        return _is_blank(given) and (correct is False or "mark" in self._seen)
+        return _is_blank(given) and (correct is False or "mark" in self._seen or "number" not in self._seen)
 
     def zero_is_none(self) -> bool:
         """Return whether 0 stands for "no error", in a source that counts from 1."""

@@ -32,6 +32,7 @@ def test_the_last_box_is_the_answer(text, answer):
     [
         ("So 3 + 4 = 7\n#### 1,200", "1,200"),
         ("4*6 = 24 buns.\n#### 24\nThat fills 4 trays.", "24"),
+        ("#### 24 buns\nThat fills 4 trays.", "24 buns"),
         ("So.\n#### -$3.50", "-$3.50"),
         ("The answer is 24. That fills 4 trays.", "24"),
         ("The answer is 24, since 4 trays hold 6.", "24"),
@@ -107,7 +108,7 @@ def test_a_stated_answer_comes_before_the_last_number(text, answer):
 @pytest.mark.parametrize(
     ("text", "answer"),
     [
-        ("#### 2 steps\nWe get 9.", "9"),
+        ("#### 2. Add up\nWe get 9.", "9"),
         ("A: 5\nNo, 6 - 9 = -3", "-3"),
         ("The answer is not 5. It is 6.", "6"),
         ("The answer is 3 times what she had. So 12.", "12"),

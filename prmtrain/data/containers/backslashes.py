@@ -12,21 +12,24 @@ ADVICE = r"a backslash is not escaped. Write LaTeX's \sqrt as \\sqrt"
 
 _LETTERS = {"\b": "b", "\f": "f", "\t": "t", "\r": "r", "\n": "n"}
 # What follows the first letter of a command. The short ones are also words, or the names of variables.
-_T, _SHORT_T = r"imes|heta|ext[a-z]*(?=\{)|frac|binom|riangle[a-z]*|herefore|ilde", r"o|op|anh?|au|ext"
-_R = r"ight[a-z]*|angle|floor|ceil|ho|vert|brace|m"
+_T, _SHORT_T = (
+    r"imes|heta|ext[a-z]*(?=\{)|frac|binom|riangle[a-z]*|herefore|ilde|ag(?=\{)|hinspace",
+    r"o|op|anh?|au|ext|iny",
+)
+_R = r"ight[a-z]*|angle|floor|ceil|ho|[vV]ert|brac[ek]|times|ef(?=\{)|m"
 _N, _SHORT_N = r"abla|otin|subseteq|ewline|onumber", r"eq?|u|eg|ot|i|mid|leq|geq"
 _END = r"(?![A-Za-z])"
 
 _SUSPECT = re.compile(rf"\\(?<![^\\]\\\\)(?:[bf][a-z]|(?:t(?:{_T}|{_SHORT_T})|r(?:{_R})|n(?:{_N}|{_SHORT_N})){_END})")
 _DAMAGE = re.compile(
     rf"""[\b\f](?=[a-z])
-    | \t(?=(?:{_T}){_END}) | (?<![\t\n])\t(?=(?:{_SHORT_T})(?![A-Za-z\t]))  # but a tab may indent, or part cells
+    | \t(?=(?:{_T}){_END}) | (?<![\t\n])\t(?=(?:{_SHORT_T})(?![A-Za-z\t\n]))  # but a tab may indent, or part cells
     | \r(?=(?:{_R}){_END})
-    | \n(?=(?:{_N}){_END}) | (?<=[^\n.:])\n(?=eq\ +(?![=(]|\d+\ *[:=.)]\ )|eq[-\\]|eq\d+(?!\w|\ *[:=.(,]))""",
+    | \n(?=(?:{_N}){_END}) | (?<=[\w)}}]\ )\n(?=eq\ +(?![=(]|\d+\ *[:=.)]\ )|eq[-\\]|eq\d+(?!\w|\ *[-+*/]?[:=.(,]))""",
     re.VERBOSE,
 )
 _IN_FORMULA = re.compile(rf"\n(?=(?:{_SHORT_N}){_END})")
-_FORMULA = re.compile(rf"\$\$.*?\$\$|(?P<inline>\$(?:[^$\n]|{_IN_FORMULA.pattern})+(?<!\s)\$(?!\d))", re.DOTALL)
+_FORMULA = re.compile(rf"\$\$.*?\$\$|(?P<inline>\$(?:[^$\n]|{_IN_FORMULA.pattern})+(?<!\s)\$(?![\w{{(]))", re.DOTALL)
 
 
 def restored(value: Any, typed: str) -> tuple[Any, int]:

@@ -45,7 +45,9 @@ def table_rows(stream: IO[str], name: str, columns: Columns) -> Iterator[Row]:
         head = list(islice(lines, _MOST_TITLE_LINES))
     if filled := [(number, line) for number, line in head if not _EMPTY.fullmatch(line)]:
         # A title need not be valid CSV, so the header is found before the file is parsed.
-        titles = _titles([re.split(f"[{DELIMITERS}]", line[:10_000].replace('"', "")) for _, line in filled], columns)
+        ends = (place for place, (_, line) in enumerate(filled, 1) if line.count('"') % 2)  # then a cell goes on
+        starts = (line[:10_000].replace('"', "") for _, line in filled[: next(ends, None)])
+        titles = _titles([re.split(f"[{DELIMITERS}]", line) for line in starts], columns)
         number, header = filled[titles]
         rest = (line for at, line in chain(head, lines) if at > number)
         yield from record_rows(_records(header, rest, number, name), name, columns, "line", titles)
@@ -84,10 +86,10 @@ def record_rows(
 def _titles(head: Sequence[Sequence[str]], columns: Columns) -> int:
     """Return how many of a table's first lines stand above its header.
 
-    That is the first line with the most known names or, if there are none, the first with two cells.
+    That is the first line with two known names, or else with one, or else with two cells.
     """
     filled = [[cell.strip() for cell in cells if cell.strip()] for cells in head]
-    known = [len({*filter(columns.is_known, cells)}) for cells in filled]
+    known = [min(len({*filter(columns.is_known, cells)}), 2) for cells in filled]
     if any(known) and (len(filled[best := known.index(max(known))]) > len(filled[0]) or max(known) > 1):
         return best
     return 0 if any(known[:1]) else next((place for place, cells in enumerate(filled) if len(cells) > 1), 0)

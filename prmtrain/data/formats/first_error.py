@@ -1,12 +1,11 @@
 """Formats that label a solution by the number of its first wrong step, or by the numbers of all its wrong steps."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from types import NoneType
 from typing import Any, ClassVar
 
-from prmtrain.data.fields import LABELS, fold
+from prmtrain.data.fields import LABELS, FieldError, fold, heading_number
 from prmtrain.data.formats.base import Format, answer_text, get
 from prmtrain.data.labels import word_label
 from prmtrain.data.rows import Row
@@ -36,7 +35,16 @@ class FirstErrorFormat(Format):
         problem, key, _ = self.fields
         steps = self.steps(row, key)
         trace = self.trace(row, self.problem(row, problem), steps)
-        if (errors := self.errors(row, trace)) is None:
+        try:
+            errors = self.errors(row, trace)
+        except InputError:  # a field that only has the name must not stop a command that can do without labels
+            source = self.source
+            is_stated = source.format or source.first_step is not None or self.fields[2] in (source.columns or ())
+            if is_stated or self.numbering.asks or self.counts_from is not None:
+                raise
+            errors = None
+        if errors is None:
+            self.ledger.drop("solutions_left_unlabelled")
             return [replace(trace, extra={**trace.extra, self.fields[2]: row.fields[self.fields[2]]})]
         known = len(steps) if self.names_all or len(errors) != 1 else errors[0] + 1
         labels: list[Label] = [place not in errors if place < known else None for place in range(len(steps))]
@@ -54,7 +62,6 @@ class FirstErrorFormat(Format):
         is_odd = (isinstance(given, str) and not numbers) or (len(steps) in numbers and usual == 0)
         start = self.numbering.start(row, self.source.first_step, usual, is_odd=is_odd, is_needed=key in stated)
         if start is None or (usual is None and self.numbering.is_unjudged(given, trace.correct)):
-            self.ledger.drop("solutions_left_unlabelled")
             return None
         if numbers == [0] and start == 1 and self.counts_from != 1 and self.numbering.zero_is_none():
             self.ledger.count("first_errors_of_zero_read_as_none")
@@ -67,7 +74,7 @@ class FirstErrorFormat(Format):
             if not 0 <= number - start < len(steps):
                 size, last = counted(len(steps), "step"), len(steps) - 1 + start
                 raise InputError(f"{key!r} is {number}, but with {size} it must be from {start} to {last}, or -1")
-            headed = [place for place, step in enumerate(steps, 1) if re.match(rf"\s*Step {number}:", str(step))]
+            headed = [place for place, step in enumerate(steps, 1) if heading_number(step) == number]
             if start == 1 and headed and number not in headed:
                 raise InputError(
                     f"{key!r} is {number}, but 'Step {number}:' is entry {headed[0]} of the steps. To join each "
@@ -107,8 +114,13 @@ class ProcessBenchFormat(FirstErrorFormat):
         return own["label"] in kinds and own["steps"] not in (str, int, float)
 
     def read(self, row: Row) -> list[Trace]:
-        if row.fields["label"] is None and self.source.first_step is None:
-            raise InputError("'label' must be an integer, not null. If that means no error, state --first-step 0 or 1")
+        given, is_stated = (
+            row.fields["label"],
+            self.source.first_step is not None or "label" in (self.source.columns or ()),
+        )
+        if not is_stated and isinstance(given, str | None) and (not given or step_numbers(given) != []):
+            advice = "If it numbers the first wrong step, state --first-step 0 or 1"
+            raise FieldError(f"'label' must be an integer, not {'null' if given is None else brief(given)}", advice)
         outcome = get(row.fields, "final_answer_correct", bool, optional=True)
         (trace,) = super().read(row)
         error = trace.labels.index(False) if False in trace.labels else -1

@@ -7,13 +7,13 @@ step, wherever that cut falls.
 import re
 from typing import ClassVar
 
+from prmtrain.data.fields import MARKER
 from prmtrain.data.formats.base import STEP_LISTS, Format, get
 from prmtrain.data.ledger import Ledger
 from prmtrain.data.rows import Row
 from prmtrain.errors import InputError, brief, counted
 from prmtrain.types import Label, Trace
 
-MARKER = "ки"
 _MARKER = re.compile(rf"(?<![\u0400-\u04ff]){MARKER}(?![\u0400-\u04ff])")  # not within a Russian word
 _OPENR_TAG = "\n" * 5
 _NUMBERING = re.compile(r"\A\s*[Ss]tep:? \d+:")
