@@ -63,6 +63,14 @@ def key_of(fields: Collection[str], name: str) -> str | None:
     return name if name in fields else next((key for key in fields if fold(key) == fold(name)), None)
 
 
+def find_key(fields: Collection[str], columns: Mapping[str, str], *names: str) -> str | None:
+    """Return the key that is stated for one of `names`, or else the first of them that the row has unclaimed."""
+    if stated := [columns[name] for name in names if name in columns]:
+        return key_of(fields, stated[0])
+    taken = {*map(fold, columns.values())}
+    return next((key for name in names if name not in taken and (key := key_of(fields, name))), None)
+
+
 def spellings(keys: Collection[str], columns: Mapping[str, str]) -> dict[str, list[str]]:
     """Return a mapping from each name, in snake case or as `columns` states it, to the keys that may stand for it.
 

@@ -4,7 +4,7 @@ A row is one record of the user's data. A trace is a problem, its steps and thei
 (`ledger.py`) records whatever is counted or left out. `docs/architecture.md` follows two rows all the way.
 
 A source is listed as tables (`sources.py`), and a table yields rows (`rows.py`). Here the rows are brought to one
-solution each (`shapes.py`), and each is matched to a format (`detect.py`), which turns it into traces (`formats/`).
+solution each (`shapes/`), and each is matched to a format (`detect.py`), which turns it into traces (`formats/`).
 Every row ends as traces, as an error or as a ledger entry.
 """
 

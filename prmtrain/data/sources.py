@@ -21,7 +21,7 @@ from prmtrain.data.fields import COMMON, FIRST_ERRORS, LABELS, PROBLEMS, SOLUTIO
 from prmtrain.data.ledger import Ledger
 from prmtrain.data.paths import with_paths
 from prmtrain.data.rows import Row, file_rows
-from prmtrain.data.shapes import under_keys
+from prmtrain.data.shapes.solutions import under_keys
 from prmtrain.errors import InputError, suggest
 from prmtrain.runtime import launch
 from prmtrain.runtime.files import user_path
