@@ -6,7 +6,7 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-_BENCHMARKS = ("speed", "attention", "prepare", "quality", "cached", "grading", "streaming")
+_BENCHMARKS = ("speed", "attention", "prepare", "quality", "cached", "grading", "streaming", "long_traces")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -31,7 +31,7 @@ def main(argv: list[str] | None = None) -> None:
     chosen = arguments.benchmarks or _BENCHMARKS
     if unknown := set(chosen) - set(_BENCHMARKS):
         parser.error(f"there is no benchmark {min(unknown)!r}")
-    if arguments.data is None and set(chosen) != {"quality"}:
+    if arguments.data is None and not set(chosen) <= {"quality", "long_traces"}:
         parser.error("give --data or set PRMTRAIN_TEST_DATA; docs/development.md lists the files")
     # Before torch and tokenizers are imported, here and in the processes that we start.
     os.environ.update(

@@ -16,7 +16,8 @@ from prmtrain.encoding.encoder import Encoder
 from prmtrain.model.source import ModelSource
 from prmtrain.packing.sizes import PackSettings
 from prmtrain.training import cache
-from prmtrain.training.defaults import resolve
+from prmtrain.training.defaults import resolve, with_length_limit
+from prmtrain.training.memory import room_in_tokens
 
 SHAPE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PHASE_1 = "prm800k/phase1_test.stepwise-critic.parquet"
@@ -112,5 +113,7 @@ def save_model(folder: Path, layers: int, shape: str = SHAPE) -> Path:
 def prepared(recipe: Recipe, source: ModelSource) -> Prepared:
     """The packs that `train` would make of a recipe."""
     recipe, head = resolve(recipe, source)
-    settings = PackSettings.of(recipe.packing, recipe.train, "tree")
+    room = room_in_tokens(recipe, source, head, "tree", None)
+    recipe = with_length_limit(recipe, source, room)
+    settings = PackSettings.of(recipe.packing, recipe.train, "tree", room=room)
     return cache.prepared(recipe.data, Encoder(source.tokenizer, head.spec), recipe.prm.class_weights, settings)[0]

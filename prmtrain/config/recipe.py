@@ -197,13 +197,13 @@ class Source(Section):
     revision: str | None = None
     """The data set's branch, tag or commit on the Hub; by default the latest."""
     columns: dict[str, str] | None = None
-    """The column or JMESPath of each field, such as {problem: body, labels: "steps[*].ok"}."""
+    """The column or JMESPath of each field, such as {problem: task.body}."""
     step_separator: Annotated[str, Field(min_length=1), AfterValidator(_unescaped)] | None = None
     r"""The text between the steps of a solution that is one string. `\n` and `\t` stand for a line break and a tab."""
     zero_means: ZeroMeans | None = None
     """Whether the label 0 is wrong or neutral; by default the other labels decide."""
     first_step: Literal[0, 1] | None = None
-    """The number of the first step, in a file that names its wrong steps; by default the file must show it."""
+    """Where the numbers of wrong steps start; by default the file must show it."""
 
 
 class InMemory(Source):
@@ -262,9 +262,9 @@ class BaseDataSection(Section):
     Those are `data.balance_last_step` and the grouping of the rows layout.
     """
     max_length: PositiveInt | None = None
-    """The most tokens in a problem and its steps together; by default 2048.
+    """The most tokens in a problem and its steps together; by default, as many as fit.
 
-    The default is the model's own limit where that is lower.
+    That is the model's own limit or what the memory holds, but at least 2048. `sft` takes 2048.
     """
     on_invalid: OnInvalid = "error"
     """What a bad row does: error stops the run, and skip sets the row aside.
@@ -317,6 +317,11 @@ class PackingSection(Section):
     """The tokens in a pack; lower it to save memory, or leave it to be chosen.
 
     Training chooses up to 2048 from the data, and scoring uses 2048. A longer trace gets a pack of its own size.
+    """
+    long_pack_tokens: PositiveInt | None = None
+    """The tokens in a pack of long traces, so that they can share; by default, chosen.
+
+    Such a pack has at most twice a trace's tokens. If `max_tokens` is stated and this is not, packs do not grow.
     """
     branch_tokens: PositiveInt | None = None
     """The most tokens of one problem that stay together; by default it is chosen.

@@ -153,7 +153,9 @@ def encode(
 
 def pack(encoded: Encoded, settings: PackSettings, seed: int, ledger: Ledger) -> Packed:
     """Merge the rows into packs. `settings` must have been fitted to the data."""
-    limits: dict[str, Any] = {"max_tokens": settings.max_tokens, "branch_tokens": settings.branch_tokens}
+    limits: dict[str, Any] = {
+        key: getattr(settings, key) for key in ("max_tokens", "branch_tokens", "long_pack_tokens")
+    }
     packs, digest = Store(PACKS), hashlib.sha256()
     sizes: list[int] = []
     mass = np.zeros(1)

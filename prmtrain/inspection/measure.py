@@ -23,8 +23,8 @@ from prmtrain.encoding.encoder import Encoder
 from prmtrain.model.architecture import choose_layout
 from prmtrain.packing.sizes import PackSettings
 from prmtrain.training.advice import chosen_settings
-from prmtrain.training.defaults import complete, model_source, resolve
-from prmtrain.training.memory import estimate_memory
+from prmtrain.training.defaults import complete, model_source, resolve, with_length_limit
+from prmtrain.training.memory import estimate_memory, room_in_tokens
 from prmtrain.types import CLASSES, EncodedTrace, Trace, class_of
 
 _SINGLE_STEPS = 8  # later positions are counted in ranges that double
@@ -50,11 +50,13 @@ def inspect_data(recipe: Recipe, held: Sequence[Source], ledger: Ledger) -> dict
     source = model_source(recipe.model)
     recipe, head = resolve(recipe, source)
     layout = choose_layout(source.config, recipe.packing.layout, recipe.model.attn_implementation)
+    room = room_in_tokens(recipe, source, head, layout, None)
+    recipe = with_length_limit(recipe, source, room)
     held_problems = {each.path: [*problem_texts(list_source(each, TEST_SPLITS), ledger.part())] for each in held}
     sources, _ = pipeline.choose([*map(list_source, recipe.data.train)], recipe.data, ledger)
     encoder = _MeasuringEncoder(source.tokenizer, head.spec)
     data = pipeline.encode(sources, encoder, recipe.data, recipe.prm.class_weights, ledger)
-    packing = PackSettings.of(recipe.packing, recipe.train, layout)
+    packing = PackSettings.of(recipe.packing, recipe.train, layout, room=room)
     packing = packing.fitted(data.rows, data.problems, data.labels.total())
     packed = pipeline.pack(data, packing, recipe.data.seed, ledger)
     sizing = source, head, recipe.model.dtype, recipe.lora, recipe.train

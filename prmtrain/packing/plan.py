@@ -2,7 +2,7 @@
 
 A problem's traces form a tree. A tree that is too large is split into branches, and the branches are fitted into packs.
 Every trace goes into exactly one pack, so splitting repeats tokens but never a label. A trace longer than a pack gets a
-larger pack, which only its own prefixes share. The traces may be on disk: only one problem's, or one pack's, are in
+larger pack. The traces may be on disk: only one problem's, or one pack's, are in
 memory at a time.
 """
 
@@ -44,6 +44,7 @@ def make_packs(
     seed: int = 0,
     fill: bool = False,
     branch_tokens: int | None = None,
+    long_pack_tokens: int | None = None,
 ) -> Iterator[Pack]:
     """Return an iterator over packs of about `max_tokens` tokens, which together hold every trace once.
 
@@ -52,10 +53,11 @@ def make_packs(
 
     `fill` repeats a few more tokens to make the packs even, for ranks that wait for each other at every step.
     `branch_tokens` splits trees into smaller branches than a pack requires, so that an optimiser step holds more
-    problems.
+    problems. `long_pack_tokens` lets a pack of long traces grow beyond `max_tokens`, to twice their length at most.
     """
     if layout == "tree":
-        groups = _tree_groups(traces, problems, max_tokens, min(branch_tokens or max_tokens, max_tokens), fill)
+        cap, most = min(branch_tokens or max_tokens, max_tokens), max(long_pack_tokens or 0, max_tokens)
+        groups = _tree_groups(traces, problems, max_tokens, cap, most, fill)
         return (build_pack([traces[place] for place in group]) for group in groups)
     return (build_pack(group, merge=False) for group in _row_groups(traces, layout, max_tokens, seed))
 
@@ -68,18 +70,20 @@ def packed_tokens(
         tokens = sum(int(trace.ends.sum()) if layout == "prefixes" else len(trace.input_ids) for trace in traces)
         return [tokens] * len(sizes)
     trees, common = _trees(traces, problems)
-    return [sum(own for tree in trees for own, _ in _split(tree, size, size, common, repeat(size))) for size in sizes]
+    return [
+        sum(own for tree in trees for own, _ in _split(tree, size, size, size, common, repeat(size))) for size in sizes
+    ]
 
 
 def _tree_groups(
-    traces: Sequence[EncodedTrace], problems: Iterable[Hashable], max_tokens: int, cap: int, fill: bool
+    traces: Sequence[EncodedTrace], problems: Iterable[Hashable], max_tokens: int, cap: int, most: int, fill: bool
 ) -> list[Sequence[int]]:
-    """Return the indices of the traces in each pack of the tree layout. `cap` is the size limit of a branch."""
+    """Return the indices of the traces in each pack of the tree layout. `_split` explains the sizes."""
     trees, common = _trees(traces, problems)
 
     def placed(aims: Iterator[float]) -> tuple[list[Sequence[int]], int]:
         """Split the trees, each branch aiming at the next size in `aims`, and fit the branches into packs."""
-        branches = [branch for tree in trees for branch in _split(tree, max_tokens, cap, common, aims)]
+        branches = [branch for tree in trees for branch in _split(tree, max_tokens, cap, most, common, aims)]
         if cap < max_tokens:  # else a tree's branches of one size would come together again
             random.Random(0).shuffle(branches)
         return _best_fit(branches, max_tokens, common)
@@ -111,11 +115,11 @@ def _trees(traces: Sequence[EncodedTrace], problems: Iterable[Hashable]) -> tupl
     return trees, 0 if opening is None else len(opening)
 
 
-def _split(tree: _Tree, max_tokens: int, cap: int, common: int, aims: Iterator[float]) -> Iterator[_Branch]:
+def _split(tree: _Tree, max_tokens: int, cap: int, most: int, common: int, aims: Iterator[float]) -> Iterator[_Branch]:
     """Yield a tree's branches: runs of consecutive traces, each with its size in tokens.
 
     A branch ends before a trace that would take it over `cap`. It may still grow to twice that trace's length, within
-    `max_tokens`, since long traces would otherwise share nothing. A branch also ends once it passes its target size,
+    `most`, since long traces would otherwise share nothing. A branch also ends once it passes its target size,
     the next of `aims`, if a cut there repeats few tokens.
     """
     start, size, aim = 0, tree.lengths[0], next(aims)
@@ -123,7 +127,7 @@ def _split(tree: _Tree, max_tokens: int, cap: int, common: int, aims: Iterator[f
         length, shared = tree.lengths[at], tree.shared[at]
         grown = size + length - shared
         cheap = aim < max_tokens and shared - common <= _CHEAP_CUT * (size - common)
-        if grown > max(cap, min(2 * length, max_tokens), length) or (cheap and grown > aim):
+        if grown > max(cap, min(2 * length, most), length) or (cheap and grown > aim):
             yield size, tree.places[start:at]
             start, grown, aim = at, length, next(aims)
         size = grown

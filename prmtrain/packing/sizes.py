@@ -19,29 +19,41 @@ _SAMPLED_PROBLEMS = 500
 
 @dataclass(frozen=True)
 class PackSettings:
-    """Everything but the data that decides how rows are packed. `plan.make_packs` explains the first four."""
+    """Everything but the data that decides how rows are packed. `plan.make_packs` explains the first five."""
 
     layout: Layout
     max_tokens: int | None = None
     branch_tokens: int | None = None
     fill: bool = True
+    long_pack_tokens: int | None = None
+    room: int = DEFAULT_MAX_TOKENS  # the most tokens that a pack may be chosen to have
     labels_per_step: int | None = None
-    batch_in_packs: bool = (
-        False  # the recipe states its batch as a number of packs, which means packs of the usual size
-    )
+    batch_in_packs: bool = False  # whether the recipe states its batch in packs, which means those of the usual size
 
     @classmethod
-    def of(cls, packing: PackingSection, train: TrainSection, layout: Layout, *, fill: bool = True) -> "PackSettings":
-        in_packs = train.packs_per_step is not None
-        return cls(layout, packing.max_tokens, packing.branch_tokens, fill, train.labels_per_step, in_packs)
+    def of(
+        cls,
+        packing: PackingSection,
+        train: TrainSection,
+        layout: Layout,
+        *,
+        fill: bool = True,
+        room: int = DEFAULT_MAX_TOKENS,
+    ) -> "PackSettings":
+        sizes = packing.max_tokens, packing.branch_tokens, fill, packing.long_pack_tokens, room
+        return cls(layout, *sizes, train.labels_per_step, train.packs_per_step is not None)
 
     def fitted(self, rows: Sequence[EncodedTrace], problems: Sequence[int], labels: int) -> "PackSettings":
         """Fill in the sizes: packs no larger than an optimiser step, and branches so small that a step mixes problems.
 
         `problems` numbers each row's problem, and `labels` counts the labelled steps of all rows.
         """
+        long = self.long_pack_tokens
+        if long is None and self.max_tokens is None and self.layout == "tree":
+            wanted = min(2 * max((len(row.input_ids) for row in rows), default=0), self.room)
+            long = wanted if wanted > DEFAULT_MAX_TOKENS else None
         if self.batch_in_packs or not rows:
-            return replace(self, max_tokens=self.max_tokens or DEFAULT_MAX_TOKENS)
+            return replace(self, max_tokens=self.max_tokens or DEFAULT_MAX_TOKENS, long_pack_tokens=long)
         stride = math.ceil((max(problems) + 1) / _SAMPLED_PROBLEMS)
         places = [place for place, problem in enumerate(problems) if problem % stride == 0]
         sample, owners = [rows[place] for place in places], [problems[place] for place in places]
@@ -55,7 +67,7 @@ class PackSettings:
         branch = max(step, size) / _BRANCHES_PER_STEP
         usual_tree = step / share / len(set(owners))  # cutting smaller trees would only separate siblings
         chosen = round(branch) if self.layout == "tree" and branch < min(size, usual_tree) else None
-        return replace(self, max_tokens=size, branch_tokens=self.branch_tokens or chosen)
+        return replace(self, max_tokens=size, branch_tokens=self.branch_tokens or chosen, long_pack_tokens=long)
 
 
 def usual_labels_per_step(labels: int) -> float:

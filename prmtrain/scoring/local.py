@@ -1,5 +1,6 @@
 """Scoring with a model in this process, through the same packs and kernels as training."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -35,6 +36,9 @@ class LocalScorer(MarkerScorer):
         super().__init__(source, spec)
         self.model, self.shared = model, shared
         self.max_tokens = packing.max_tokens or DEFAULT_MAX_TOKENS
+        self._long_pack_tokens = packing.long_pack_tokens or (
+            sys.maxsize if self.max_tokens == DEFAULT_MAX_TOKENS else None
+        )
         self.precision_note = " in float16" if model.dtype == torch.float16 else ""
         probe = Probe(source.tokenizer, agree=ranks.first_fault) if shared else Probe(source.tokenizer)
         with _evaluating(model):
@@ -83,7 +87,10 @@ class LocalScorer(MarkerScorer):
 
     def read(self, traces: Sequence[Trace], rows: list[EncodedTrace], progress: Shown) -> dict[int, Probabilities]:
         problems = (traces[row.trace].problem for row in rows)
-        packs = list(make_packs(rows, problems, layout=self.forward.layout, max_tokens=self.max_tokens))
+        long = None if self.forward.kernel == "dense" else self._long_pack_tokens  # the dense mask is a pack squared
+        packs = list(
+            make_packs(rows, problems, layout=self.forward.layout, max_tokens=self.max_tokens, long_pack_tokens=long)
+        )
         starts = np.cumsum([0, *(len(trace.steps) for trace in traces)])
         table = np.full((starts[-1], len(self.classes)), np.nan)
         results = self._run_shared(packs, progress) if self.shared else self._run(packs, progress)

@@ -1,7 +1,7 @@
 """Filling in the keys that a recipe leaves open. `docs/defaults.md` gives the rule in words.
 
 `resolve` settles those that follow from the model, and `complete` the batch and the schedule, which follow from the
-training data too. None depends on the number of ranks or the kind of device.
+training data too. Only the limits for long traces, in `with_length_limit`, depend on the hardware.
 """
 
 import logging
@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 CHOSEN_KEYS = (
     "packing.max_tokens",
     "packing.branch_tokens",
+    "packing.long_pack_tokens",
     "train.packs_per_step",
     "train.num_train_epochs",
     "train.learning_rate",
@@ -68,7 +69,7 @@ def given_source(section: ModelSection, model: Any) -> tuple[ModelSection, Model
 def resolve(recipe: Recipe, source: ModelSource) -> tuple[Recipe, Head]:
     """Return the recipe with these keys filled in, and the head to train, whose `spec` is the model's `prm.json`."""
     prm, in_4bit = recipe.prm, _in_4bit(recipe.model, recipe.lora, source)
-    data: dict[str, Any] = {"max_length": max_length(recipe.data.max_length, source)}
+    data: dict[str, Any] = {"max_length": recipe.data.max_length and max_length(recipe.data.max_length, source)}
     if recipe.data.outcome_only:  # an outcome belongs to the whole solution, and only the last step is trained
         prm = prm.model_copy(update={"aggregate": prm.aggregate or "last"})
         data["prm800k"] = recipe.data.prm800k.model_copy(update={"unrated_tail": "keep"})
@@ -95,6 +96,12 @@ def max_length(requested: int | None, source: ModelSource) -> int:
     if limit is not None and requested > limit:
         raise InputError(f"data.max_length is {requested}, but the model reads at most {limit} tokens.")
     return requested
+
+
+def with_length_limit(recipe: Recipe, source: ModelSource, room: int) -> Recipe:
+    """Fill in `data.max_length`, given the `room` in tokens that the memory has for one pass."""
+    limit = recipe.data.max_length or min(room, length_limit(source.config, source.tokenizer) or room)
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"max_length": limit})})
 
 
 def _lora(lora: LoraSection, source: ModelSource) -> LoraSection:
@@ -138,9 +145,9 @@ def complete(recipe: Recipe, data: Packed, source: ModelSource) -> Recipe:
 def as_begun(recipe: Recipe, stored: Recipe) -> Recipe:
     """Fill a resumed run's open keys with the values that it began with, whatever the rule says today."""
     begun, now = ({"train.warmup_steps": 0} | flatten(stored.model_dump()), flatten(recipe.model_dump()))
-    kept = [key for key in CHOSEN_KEYS if now.get(key) is None]
+    kept = [key for key in (*CHOSEN_KEYS, "data.max_length") if now.get(key) is None]
     if recipe.train.labels_per_step not in (None, stored.train.labels_per_step):  # a new batch, not the one it had
-        kept = [key for key in kept if key not in CHOSEN_KEYS[:3]]
+        kept = [key for key in kept if key not in CHOSEN_KEYS[:4]]
     for section, key in (each.split(".") for each in kept):
         filled = getattr(recipe, section).model_copy(update={key: begun[f"{section}.{key}"]})
         recipe = recipe.model_copy(update={section: filled})

@@ -14,16 +14,18 @@ import psutil
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from prmtrain.config.recipe import LoraSection, TrainSection
+from prmtrain.config.recipe import DEFAULT_MAX_TOKENS, LoraSection, Recipe, TrainSection
 from prmtrain.errors import InputError
-from prmtrain.model.attention.kernels import CPU_TILE
+from prmtrain.model.attention.kernels import CPU_TILE, KEPT_MASK_KEYS
 from prmtrain.model.heads.base import Head
 from prmtrain.model.source import ModelSource
+from prmtrain.packing.forest import build_pack
+from prmtrain.packing.spans import PATH_PER_TILE
 from prmtrain.runtime import launch, ranks
 from prmtrain.runtime.hardware import available_device, prefers_bf16
 from prmtrain.training import distributed
 from prmtrain.training.arguments import RunArguments, checked_extras
-from prmtrain.types import Layout, Pack
+from prmtrain.types import EncodedTrace, Layout, Pack
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ SMALLER_MODEL = (
 
 _FOUR_BIT_BYTES = 0.52  # for each weight, including the scales of its block
 _USABLE, _SLACK = 0.8, 1.5  # the share of a device's memory to use, and the margin on a pass's estimate
+_MOST_ROOM, _TOKENS_PER_STEP = 2**17, 64
 _GPU_PASS, _OTHER_PASS = 16384, 2048  # tokens, beyond which a larger pass is no faster
 
 
@@ -73,6 +76,28 @@ def estimate_memory(
         "bits": 8 * computed,
         "activation_checkpointing": recomputes,
     }
+
+
+def room_in_tokens(
+    recipe: Recipe, source: ModelSource, head: Head, layout: Layout, arguments: RunArguments | None
+) -> int:
+    """Return the most tokens of one path that a pass has memory for, as a power of two, and at least a usual pack's.
+
+    With `arguments`, every rank must call this, and all get the same number. Without, it is for one device.
+    """
+    if layout == "prefixes" or recipe.packing.kernel == "dense" or recipe.model.attn_implementation == "eager":
+        return DEFAULT_MAX_TOKENS  # these take memory by the square of a path
+    ends = np.arange(_TOKENS_PER_STEP, KEPT_MASK_KEYS + 1, _TOKENS_PER_STEP, dtype=np.int32)
+    steps, targets = np.arange(len(ends), dtype=np.int32), np.ones((len(ends), 2), np.float32)
+    path = build_pack([EncodedTrace(0, np.zeros(KEPT_MASK_KEYS, np.int32), steps, ends - 1, ends, targets)])
+    estimate = estimate_memory(source, head, recipe.model.dtype, recipe.lora, recipe.train, [path], layout)
+    activations = max(estimate["bytes"]["activations"], 1)
+    if arguments is None:
+        free = _USABLE * _capacity(available_device()) - (estimate["total_bytes"] - activations)
+    else:
+        free = min(ranks.gather(_USABLE * _capacity(arguments.device) - _resident(estimate, arguments)))
+    tokens = min(max(KEPT_MASK_KEYS * free / (_SLACK * activations), DEFAULT_MAX_TOKENS), _MOST_ROOM)
+    return int(2 ** math.floor(math.log2(tokens)))
 
 
 def packs_per_pass(estimate: dict[str, Any], per_step: int, arguments: RunArguments) -> int:
@@ -176,10 +201,10 @@ def _activations(
     heads = getattr(text, "num_attention_heads", None) or 1
     keys = width * (getattr(text, "num_key_value_heads", None) or heads) / heads
     if layout == "tree":  # each tile of attention has a mask, and a copy of its ancestors' keys and values
-        tokens, seen = len(depths), CPU_TILE + float(depths.mean())
+        tokens, seen = len(depths), min(CPU_TILE + float(depths.mean()), KEPT_MASK_KEYS)
     else:
         tokens, seen = int((depths == 0).sum()) * (int(depths.max()) + 1), 0
-    copies = max(1, seen / CPU_TILE)
+    copies = min(max(1, seen / CPU_TILE), PATH_PER_TILE + 1)
     layer = 4 * width * 4 + (5 * width + 4 * inner + 2 * keys * copies) * computed  # the norms work in fp32
     per_token = layers * width * stored + layer if recomputes else layers * layer
     logits = 3 * 4 * len(pack.marker_index) * head.width(config)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, TrainerCallback
 
-from prmtrain.config.recipe import Recipe, TrainSection
+from prmtrain.config.recipe import DEFAULT_MAX_TOKENS, Recipe, TrainSection
 from prmtrain.config.section import flatten
 from prmtrain.data.pipeline import Packed
 from prmtrain.encoding.encoder import Encoder
@@ -110,8 +110,16 @@ class Run(TrainerCallback):
                 f"{self.given.prm.loss} needs a trace's steps in one pass, but {self.source.name} reads ahead, so each "
                 'step is run alone. If the loss looks at one step at a time, set its `scope` to "step".'
             )
-        given, encoder = self.given, Encoder(self.source.tokenizer, self.head.spec)
-        settings = PackSettings.of(given.packing, given.train, layout, fill=self.fill)
+        room = (
+            memory.room_in_tokens(self.given, self.source, self.head, layout, self.arguments)
+            if joins or layout != "tree"
+            else DEFAULT_MAX_TOKENS
+        )
+        given, encoder = (
+            defaults.with_length_limit(self.given, self.source, room),
+            Encoder(self.source.tokenizer, self.head.spec),
+        )
+        settings = PackSettings.of(given.packing, given.train, layout, fill=self.fill, room=room)
         self.layout = layout
         self.data, self.rejects = cache.prepared(given.data, encoder, given.prm.class_weights, settings)
         self.recipe = recipe = defaults.complete(given, self.data.train, self.source)
@@ -233,7 +241,9 @@ class Run(TrainerCallback):
 
     def _memory_advice(self) -> str:
         per_pass, longest = self.arguments.items_per_pass, max(self.data.train.sizes)
-        size = "data.max_length" if longest > (self.recipe.packing.max_tokens or longest) else "packing.max_tokens"
+        packing = self.recipe.packing
+        size = "data.max_length" if longest > (packing.max_tokens or longest) else "packing.max_tokens"
+        size += " and packing.long_pack_tokens" * bool(packing.long_pack_tokens)
         lower = f"train.packs_per_pass from {per_pass}, which changes no gradient" if per_pass > 1 else size
         recompute = "" if self.memory["activation_checkpointing"] else ", or set train.activation_checkpointing=true"
         first = f"Lower {lower}{recompute}; a pack has up to {longest:,} tokens."

@@ -14,7 +14,7 @@ data:
     - {path: data/pddl2prm.jsonl, weight: 1}  # from `label planning`, as in the README; the weight is ours
   eval: tasksource/PRM800K  # its test split
   neutral: positive  # ours
-  # Ours: traces past the default max_length, 2,048 tokens, are cut at a step and counted.
+  # Ours: traces too long for the model or the memory are cut at a step and counted.
 
 packing:
   max_tokens: 2048

@@ -11,7 +11,7 @@ data:
   train: tasksource/PRM800K  # OpenAI's raw files, phases 1 and 2, with no need for Git LFS
   eval: tasksource/PRM800K  # its test split
   neutral: class
-  # Ours: traces past the default max_length, 2,048 tokens, are cut at a step and counted.
+  # Ours: traces too long for the model or the memory are cut at a step and counted.
 
 packing:
   max_tokens: 2048

@@ -14,7 +14,7 @@ data:
   train: peiyi9979/Math-Shepherd
   eval_fraction: 0.01  # ours
   on_invalid: skip  # a few rows are irregular; each that cannot be read is named and counted
-  # Ours: traces past the default max_length, 2,048 tokens, are cut at a step and counted.
+  # Ours: traces too long for the model or the memory are cut at a step and counted.
 
 packing:
   max_tokens: 2048

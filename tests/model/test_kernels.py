@@ -39,9 +39,14 @@ def flash(query, key, value, query_starts, key_starts, most_queries, most_keys, 
     return torch.cat(outputs)
 
 
-@settings(max_examples=60)
-@given(rows=forests(), window=st.sampled_from([None, 1, 4]), tile=st.sampled_from([1, 3, 7, 99, None]))
-def test_a_kernel_gives_the_values_and_gradients_of_the_dense_mask(rows, window, tile):
+@settings(max_examples=100)
+@given(
+    rows=forests(),
+    window=st.sampled_from([None, 1, 4]),
+    tile=st.sampled_from([1, 3, 7, 99, None]),
+    kept=st.sampled_from([0, 6, 4096]),
+)
+def test_a_kernel_gives_the_values_and_gradients_of_the_dense_mask(rows, window, tile, kept):
     pack = build_pack(encoded(rows))
     torch.manual_seed(0)
     inputs = [torch.randn(1, heads, len(pack.input_ids), 8, requires_grad=True) for heads in (4, 2, 2)]
@@ -49,6 +54,8 @@ def test_a_kernel_gives_the_values_and_gradients_of_the_dense_mask(rows, window,
     expected = sdpa(*inputs, mask, scale=0.7, enable_gqa=True).transpose(1, 2)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels, "CPU_TILE", tile)
+        patch.setattr(kernels, "KEPT_MASK_KEYS", kept)
+        patch.setattr(kernels, "_CPU_BLOCK", 30)
         patch.setattr(kernels, "varlen_attn", flash)
         kernel = kernels.Tiles(pack, window, CPU, torch.float32) if tile else kernels.Runs(pack, window, CPU)
         got, direction = kernel(*inputs, 0.7, 0.0), torch.randn_like(expected)
@@ -57,6 +64,24 @@ def test_a_kernel_gives_the_values_and_gradients_of_the_dense_mask(rows, window,
         for out in (got, expected)
     ]
     assert relative_error(*results) < 1e-6
+
+
+def test_what_a_long_path_keeps_for_the_backward_pass_grows_in_proportion(monkeypatch):
+    def kept(tokens):
+        pack, storages = build_pack(encoded([([1] * tokens, [(0, True, 1.0)])])), {}
+        inputs = [torch.zeros(1, 1, len(pack.input_ids), 8, requires_grad=True) for _ in range(3)]
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            kernels.Tiles(pack, None, CPU, torch.float32)(*inputs, None, 0.0)
+        return sum(storages.values())
+
+    assert kept(2000) > 10 * kept(400)  # with every mask kept
+    monkeypatch.setattr(kernels, "KEPT_MASK_KEYS", 200)
+    assert kept(2000) < 5 * kept(400)
 
 
 def test_the_pairs_that_tiles_compute_grow_with_the_pack_not_its_square():

@@ -15,7 +15,7 @@ from benchmarks.gpu import random_trees
 from prmtrain.config.load import load_recipe
 from prmtrain.packing import sizes
 from prmtrain.packing.plan import packed_tokens
-from prmtrain.training import defaults
+from prmtrain.training import defaults, memory
 from prmtrain.training.run_trainer import RunTrainer
 from tests.support import STORED, oracle, tiny
 from tests.support.runs import ONE_SGD_STEP, as_if_killed, logged, metrics, scores, weights
@@ -185,3 +185,25 @@ def test_an_adapter_on_first_layers_keeps_its_own_base(train, rows_file):
     again = train(f"model.name_or_path={run.folder}", f"data.eval={rows_file}", "train.max_steps=0", name="again")
     assert again.metrics["eval_loss"] == pytest.approx(run.metrics["eval_loss"], rel=1e-5)
     assert "model.layers" in train("model.layers=3", name="deep").err
+
+
+def test_long_traces_keep_their_labels_and_share_their_prefix(train, tmp_path, monkeypatch):
+    base = tiny.save_base_model(tmp_path / "base", "llama", max_position_embeddings=6000)
+    steps = ["1 + 1 = 2 " * 250] * 2
+    rows = [{"problem": "Q", "steps": [*steps, str(n)], "labels": [None, None, n % 2 == 0]} for n in range(4)]
+    rows.append({"problem": "R", "steps": ["a"], "labels": [True]})
+    keys = (f"model.name_or_path={base}", f"data.train={tiny.write_jsonl(tmp_path / 'long.jsonl', rows)}")
+    keys += ("packing.max_tokens=null", "train.max_steps=1")
+    run = train(*keys)
+    recipe, data = saved(run), metrics(run.folder)
+    assert (recipe.data.max_length, data["labelled_steps"]) == (6000, 5)
+    assert recipe.packing.max_tokens <= 2048 < recipe.packing.long_pack_tokens / 2 and data["sharing_ratio"] > 3.9
+
+    begun = recipe.with_keys("data", max_length=2048).with_keys("packing", long_pack_tokens=None)
+    resumed = defaults.as_begun(load_recipe(None, []), begun)
+    assert (resumed.data.max_length, resumed.packing.long_pack_tokens) == (2048, None)
+
+    monkeypatch.setattr(memory, "_capacity", lambda device: 1e6)
+    run = train(*keys, name="small")
+    assert (saved(run).data.max_length, saved(run).packing.long_pack_tokens) == (2048, None)
+    assert metrics(run.folder)["labelled_steps"] == 1

@@ -73,7 +73,8 @@ def _unused_by(paths: list[str], arguments: Namespace) -> list[str]:
     """Return the stated keys that act on no row. Reading stops when all have acted, as a rule at the first row."""
     given, ledger = vars(arguments), Ledger("skip", quiet=True)
     stated = {key for key in _FOR_DATA if given.get(key) is not None}
-    if not stated or not paths or any(user_path(path).is_fifo() for path in paths):  # a pipe can be read only once
+    # A recipe may say more of how to read the input, and a pipe can be read only once.
+    if not stated or not paths or given.get("recipe") or any(user_path(path).is_fifo() for path in paths):
         return []
     keys = {key: given.get(key) for key in ("format", "subset")} | field_options(arguments)
     splits = given["split"] if isinstance(given.get("split"), list) else [given.get("split")]

@@ -6,16 +6,19 @@ waits for the device.
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 
 from prmtrain.model.attention.mask import span_mask
 from prmtrain.model.batch import send
@@ -23,9 +26,13 @@ from prmtrain.packing.spans import Spans, run_starts, spans_of, tile_starts
 from prmtrain.types import Pack
 
 CPU_TILE, GPU_TILE = 192, 512
+KEPT_MASK_KEYS = 4096  # a tile with more keys does not keep its mask, which would grow with the square of a path
+_CPU_BLOCK, _GPU_BLOCK = 2**22, 2**26  # entries in the mask of one block of such a tile
 _SHALLOW = 64  # where the mean path is shorter than this, a CPU does better with tiles of this size
 # torch 2.11 has no such argument, and takes grouped heads without it.
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+_MaskOf = Callable[[Tensor, Tensor], Tensor]
 
 
 @contextmanager
@@ -42,7 +49,7 @@ def without_cudnn() -> Iterator[None]:
 class MaskedSpans:
     """Attention with one call of SDPA for each span of queries, over that span's own keys and under its own mask."""
 
-    def __init__(self, spans: Spans, keys: Tensor, masks: list[Tensor]) -> None:
+    def __init__(self, spans: Spans, keys: Tensor, masks: Sequence["Tensor | _Blocks"]) -> None:
         self._spans, self._keys, self._masks = spans, keys, masks
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float) -> Tensor:
@@ -54,14 +61,56 @@ class MaskedSpans:
         queries = query[0].transpose(0, 1).split(self._spans.query_counts)
         tiles = zip(queries, key.split(self._spans.key_counts), value.split(self._spans.key_counts), strict=True)
         outputs = []
-        with without_cudnn():
-            for tile, mask in zip(tiles, self._masks, strict=True):
-                q, k, v = (part[None].transpose(1, 2) for part in tile)
-                output = functional.scaled_dot_product_attention(
-                    q, k, v, mask, dropout, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-                )
-                outputs.append(output.transpose(1, 2))
+        for tile, mask in zip(tiles, self._masks, strict=True):
+            q, k, v = (part[None].transpose(1, 2) for part in tile)
+            output = (
+                _masked(q, k, v, mask, scale, dropout) if isinstance(mask, Tensor) else mask(q, k, v, scale, dropout)
+            )
+            outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, dim=1)
+
+
+@without_cudnn()
+def _masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None, dropout: float) -> Tensor:
+    return functional.scaled_dot_product_attention(
+        q, k, v, mask, dropout, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
+
+
+class _Blocks:
+    """Attention for a tile deep in a long path, a block of queries at a time.
+
+    Each block's mask is built when it is needed, and the block is computed again in the backward pass. So no mask is
+    kept, and memory grows in proportion to the path. `keys` has the tile's indices in the pack, which end with its
+    `count` queries, and `mask_of` gives the mask between two such lists.
+    """
+
+    def __init__(
+        self,
+        pack: Pack,
+        keys: NDArray[np.int64],
+        count: int,
+        window: int | None,
+        mask_of: _MaskOf,
+        device: torch.device,
+    ) -> None:
+        self._keys, self._first, self._mask_of = send(keys, device), len(keys) - count, mask_of
+        self._size = max((_CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK) // len(keys), 1)
+        # The keys that all of a block's queries see come first. On one long path that is nearly all of them.
+        reach = np.minimum.accumulate(pack.subtree_end[keys])
+        self._bounds = []
+        for start in range(self._first, len(keys), self._size):
+            end = min(start + self._size, len(keys))
+            self._bounds.append((0 if window else int((reach[:start] > keys[end - 1]).sum()), start, end))
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, dropout: float) -> Tensor:
+        def attend(q: Tensor, k: Tensor, v: Tensor, seen: int, start: int, end: int) -> Tensor:
+            mask = functional.pad(self._mask_of(self._keys[start:end], self._keys[seen:end]), (seen, 0))
+            return _masked(q, k[:, :, :end], v[:, :, :end], mask, scale, dropout)
+
+        run = partial(checkpoint, attend, use_reentrant=False) if torch.is_grad_enabled() else attend
+        blocks = zip(q.split(self._size, dim=2), self._bounds, strict=True)
+        return torch.cat([run(block, k, v, *bounds) for block, bounds in blocks], dim=2)
 
 
 class Tiles(MaskedSpans):
@@ -71,9 +120,13 @@ class Tiles(MaskedSpans):
         on_cpu = min(CPU_TILE, _SHALLOW) if pack.position_ids.mean() < _SHALLOW else CPU_TILE
         spans = spans_of(pack, tile_starts(pack, on_cpu if device.type == "cpu" else GPU_TILE), window)
         keys, ends, depths = (send(each, device) for each in (spans.keys, pack.subtree_end, pack.position_ids))
+        mask_of = partial(span_mask, subtree_end=ends, position_ids=depths, window=window, dtype=dtype)
+        on_host = np.split(spans.keys, np.cumsum(spans.key_counts[:-1], dtype=np.int64))
         masks = [
-            span_mask(own[-count:], own, ends, depths, window, dtype)
-            for own, count in zip(keys.split(spans.key_counts), spans.query_counts, strict=True)
+            mask_of(own[-count:], own)
+            if len(own) <= KEPT_MASK_KEYS
+            else _Blocks(pack, host, count, window, mask_of, device)
+            for own, host, count in zip(keys.split(spans.key_counts), on_host, spans.query_counts, strict=True)
         ]
         super().__init__(spans, keys, masks)
 
