@@ -93,6 +93,7 @@ class PRMTrainer(PackTrainer):
         if not isinstance(model, nn.Module) or not isinstance(train_dataset, Dataset) or processing_class is None:
             raise InputError("PRMTrainer needs a loaded model, a datasets.Dataset and a tokenizer as processing_class.")
         distributed.save_whole_model(args)
+        distributed.keep_optimiser(args)
         model = _prepared_model(model, args, peft_config)
         template = as_in_trl(processing_class, args.step_separator) if args.step_separator else None
         # prm.json lets prmtrain score the saved model. It cannot describe rows that someone else tokenised.

@@ -42,8 +42,7 @@ def adjust(arguments: TrainingArguments) -> None:
     if (plugin := arguments.deepspeed_plugin) is not None:
         config = plugin.deepspeed_config
         save_whole_model(arguments)
-        if not arguments.optim.startswith("adamw_torch"):  # offloading would silently put Adam in its place
-            config["zero_force_ds_cpu_optimizer"] = False
+        keep_optimiser(arguments)
         config.setdefault("gradient_clipping", "auto")  # else train.max_grad_norm is not applied
         if arguments.bf16 and plugin.zero_stage > 0:  # else a step's passes are summed in bf16; stage 0 refuses this
             config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
@@ -58,6 +57,12 @@ def adjust(arguments: TrainingArguments) -> None:
             **(settings.gradient_accumulation_kwargs or {}),
         }
         compat.shard_on_cpus(arguments)
+
+
+def keep_optimiser(arguments: TrainingArguments) -> None:
+    """Stop DeepSpeed's offloading from silently putting Adam in place of another optimiser."""
+    if (plugin := arguments.deepspeed_plugin) is not None and not arguments.optim.startswith("adamw_torch"):
+        plugin.deepspeed_config["zero_force_ds_cpu_optimizer"] = False
 
 
 def save_whole_model(arguments: TrainingArguments) -> None:

@@ -45,7 +45,8 @@ def test_a_refused_write_is_named_and_the_earlier_output_stays(cli, trained, row
     with file_limit(1000):
         run = cli(command, *arguments)
     message = run.err.splitlines()[-1]
-    assert (run.code, f"cannot write {out}" in message, "File too large" in message) == (2, True, True), run.err
+    place = "Set TMPDIR" if command in ("score", "eval") else f"cannot write {out}"  # those first copy their input
+    assert (run.code, place in message, "File too large" in message) == (2, True, True), run.err
     assert {path: each for path, each in contents(tmp_path).items() if "progress" not in str(path)} == before
     assert ".prmtrain" not in message
 

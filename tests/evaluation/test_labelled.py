@@ -265,7 +265,7 @@ ROW = {"problem": "P", "steps": ["a", "b"], "labels": [True, False], "step_score
         ([[ROW], "--save-temperature"], "needs --model and --calibrate-on"),
         ([[ROW | {"subject": "a"}], "--by", "subjet"], "Did you mean 'subject'"),
         ([[ROW], "train.seed=1"], "no effect on `eval`"),
-        ([[{"input": "P", "steps": ["a"], "mistake_index": 1}]], "'mistake_index' is 1"),
+        ([[{"input": "P", "steps": ["a"], "mistake_index": 2}]], "'mistake_index' is 2"),
         ([[{"modified_question": "P", "modified_process": ["a"], "error_steps": [0]}]], "step numbers from 1"),
     ],
 )

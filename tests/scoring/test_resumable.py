@@ -51,7 +51,8 @@ def score(cli, trained, tmp_path, scored):
     def run(rows, *flags, name="out", stop=None):
         scored.clear()
         scored.stop, path = stop, tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
-        result = cli("score", path, "--model", trained(), SMALL, "--output", tmp_path / name, *flags)
+        packing = [] if "--server" in flags else [SMALL]
+        result = cli("score", path, "--model", trained(), *packing, "--output", tmp_path / name, *flags)
         result.scored = len(scored)
         result.text = (tmp_path / name).read_text() if result.code == 0 else None
         return result
