@@ -6,7 +6,7 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-_BENCHMARKS = ("speed", "attention", "prepare", "quality", "cached")
+_BENCHMARKS = ("speed", "attention", "prepare", "quality", "cached", "recurrent")
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -40,6 +40,21 @@ FOR_TRAINING = FOR_MODELS | {
     "deepspeed/runtime/engine.py": "_zero3_consolidated_16bit_state_dict",
     "deepspeed/runtime/zero/partition_parameters.py": "ds_id ds_tensor ds_numel",
 }
+# Checked only for a model with such layers, which runs in rows if one is gone.
+FOR_RECURRENT_LAYERS = {
+    "transformers/models/qwen3_5/modeling_qwen3_5.py": "torch_chunk_gated_delta_rule",
+    "transformers/models/qwen3_next/modeling_qwen3_next.py": "fix_query_key_value_ordering",
+    "transformers/models/lfm2/modeling_lfm2.py": "causal_conv1d_fn",
+    "transformers/models/nemotron_h/modeling_nemotron_h.py": "mamba2_chunk_scan",
+}
+# The classes of those layers, by the type of the text model. A class that is not found fails the start-up check.
+DELTA_NET_LAYERS = {
+    "qwen3_5_text": "Qwen3_5GatedDeltaNet",
+    "qwen3_5_moe_text": "Qwen3_5MoeGatedDeltaNet",
+    "qwen3_next": "Qwen3NextGatedDeltaNet",
+}
+SHORT_CONVOLUTION_LAYERS = {"lfm2": "Lfm2ShortConv", "lfm2_moe": "Lfm2MoeShortConv"}
+MAMBA2_LAYERS = {"nemotron_h": "NemotronHMamba2Mixer", "granitemoehybrid": "GraniteMoeHybridMambaLayer"}
 SAVED_DATA_FILES = "_data_files"  # the key in the state.json of `save_to_disk`
 
 
@@ -129,6 +144,45 @@ def inductor_options(mode: str | None) -> dict[str, Any]:
     import torch
 
     return {**torch._inductor.list_mode_options(mode or "default"), "triton.mix_order_reduction": False}
+
+
+# Recurrent and convolutional layers. transformers sends each kernel to a faster package, where one is installed.
+# Shapes: B sequences, L tokens, C channels, H heads, G groups of heads, K the size of a key, V that of a value.
+
+
+def causal_convolution(states: Any, weight: Any, bias: Any) -> Any:
+    """Return the depthwise convolution of [B, C, L] states with [C, taps] weights, from zeros before the start."""
+    from transformers.models.lfm2.modeling_lfm2 import causal_conv1d_fn
+
+    return causal_conv1d_fn(states, weight, bias)
+
+
+def gated_delta_rule(
+    query: Any, key: Any, value: Any, log_decay: Any, strength: Any, state: Any, chunk: int | None
+) -> tuple[Any, Any]:
+    """Return the [B, L, H, V] outputs and the final [B, H, K, V] state. Queries and keys are [B, L, G, K]."""
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+    options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    options |= {"chunk_size": chunk} if chunk else {}
+    output, final = torch_chunk_gated_delta_rule(query, key, value, g=log_decay, beta=strength, **options)
+    return output, final
+
+
+def untangle_qwen3_next(layer: Any, wide: Any, narrow: Any) -> Any:
+    """Split the outputs of the layer's two projections into queries, keys, values, gates, strengths and time steps."""
+    return layer.fix_query_key_value_ordering(wide, narrow)
+
+
+def selective_scan(
+    value: Any, step: Any, rate: Any, key: Any, query: Any, skip: Any, state: Any, chunk: int
+) -> tuple[Any, Any]:
+    """Return Mamba2's [B, L, H, V] outputs and its final [B, H, V, K] state. Queries and keys are [B, L, G, K]."""
+    from transformers.models.nemotron_h.modeling_nemotron_h import mamba2_chunk_scan
+
+    options = {"chunk_size": chunk, "D": skip, "initial_states": state, "return_final_states": True}
+    output, final = mamba2_chunk_scan(value, step, rate, key, query, **options)
+    return output, final
 
 
 # Trainer and accelerate

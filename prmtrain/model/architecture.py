@@ -15,12 +15,14 @@ from transformers import (
 
 from prmtrain.errors import InputError
 from prmtrain.model.attention import IMPLEMENTATION
+from prmtrain.model.recurrent import family_of
 from prmtrain.types import Layout
 
 logger = logging.getLogger(__name__)
 
-# Any other kind of layer mixes tokens in a way that our mask does not describe.
+# Any other kind of layer mixes tokens in a way that our mask does not describe, and needs a family in `recurrent/`.
 _MASKABLE_LAYERS = {"full_attention", "sliding_attention"}
+_KEYS_OF_KINDS = ("layer_types", "layers_block_type")  # some hybrids use the second
 _MASKABLE_KERNELS = {None, "sdpa", "eager", IMPLEMENTATION}
 
 
@@ -57,18 +59,19 @@ def first_layers(config: PreTrainedConfig, count: int) -> PreTrainedConfig:
 
 
 def layer_windows(config: PreTrainedConfig) -> dict[str, int | None]:
-    """Return the sliding window of each kind of layer in the model, or None for a kind that has none."""
+    """Return the sliding window of each kind of attention in the model, or None for a kind that has none."""
     text = config.get_text_config()
-    if not (kinds := _declared(text, "layer_types")):
+    if not (kinds := _layer_kinds(text)):
         window = _declared(text, "sliding_window")
         return {"sliding_attention" if window else "full_attention": window or None}
+    kinds = [kind for kind in kinds if kind in _MASKABLE_LAYERS] or ["full_attention"]  # a model takes a mask anyway
     return {kind: getattr(text, "sliding_window", None) if kind == "sliding_attention" else None for kind in kinds}
 
 
 def windows_by_layer(config: PreTrainedConfig) -> list[int | None]:
     """Return each layer's sliding window, or None for a layer that has none."""
     text, windows = config.get_text_config(), layer_windows(config)
-    return [windows[kind] for kind in _declared(text, "layer_types") or [*windows] * text.num_hidden_layers]
+    return [windows.get(kind) for kind in _layer_kinds(text) or [*windows] * text.num_hidden_layers]
 
 
 def head_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
@@ -119,8 +122,9 @@ def fall_back(requested: str | None, reason: str, layout: Layout) -> Layout:
 
 def _tree_obstacle(config: PreTrainedConfig, kernel: str | None) -> str | None:
     """Return why the architecture cannot run a tree, or None if nothing in its configuration prevents it."""
-    blocks = _declared(config.get_text_config(), "layers_block_type") or ()  # how some hybrids name their layers
-    if others := sorted({*layer_windows(config), *blocks} - _MASKABLE_LAYERS):
+    text, family = config.get_text_config(), family_of(config)
+    kinds = {kind for key in _KEYS_OF_KINDS for kind in _declared(text, key) or ()}
+    if others := sorted(kinds - _MASKABLE_LAYERS - (family.kinds if family else set())):
         return f"it has {' and '.join(others)} layers"
     if config.model_type == "moshi":
         return "its sliding window depends on the kernel"
@@ -131,10 +135,16 @@ def _tree_obstacle(config: PreTrainedConfig, kernel: str | None) -> str | None:
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if "position_ids" not in inspect.signature(model_class.forward).parameters:
         return "it takes no position ids"
-    # Such models may build windows from token indices, which the short start-up check would not notice.
-    if not model_class.is_backend_compatible():
+    # Such models may build windows from token indices, which the short start-up check would not notice. Those of
+    # a known family are tested: their attention is standard, though they do not all declare it.
+    if family is None and not model_class.is_backend_compatible():
         return "it does not use the standard attention of transformers"
     return None
+
+
+def _layer_kinds(text: PreTrainedConfig) -> list[str]:
+    """Return each layer's kind, or nothing if the configuration does not list them."""
+    return next((list(kinds) for key in _KEYS_OF_KINDS if (kinds := _declared(text, key))), [])
 
 
 def _declared(config: PreTrainedConfig, key: str) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from prmtrain.types import Layout, Pack
 
@@ -48,6 +49,14 @@ def send(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def take_rows(rows: Tensor, indices: Tensor) -> Tensor:
+    """Return `rows[indices]`, where an index may be repeated."""
+    if rows.is_cpu:
+        return rows.contiguous().index_select(0, indices)
+    # An embedding sums a repeated row's gradients in fp32 and in a fixed order; index_select does neither on a GPU.
+    return functional.embedding(indices.to(rows.device), rows.flatten(1)).view(-1, *rows.shape[1:])
 
 
 def make_batch(pack: Pack, layout: Layout) -> Batch:

@@ -24,6 +24,8 @@ from prmtrain.model.attention.kernels import Runs, Tiles, without_cudnn
 from prmtrain.model.batch import make_batch
 from prmtrain.model.forward import MarkerForward
 from prmtrain.model.heads.base import head_modules
+from prmtrain.model.recurrent import family_of
+from prmtrain.model.recurrent.check import recurrence_fault
 from prmtrain.packing.forest import build_pack
 from prmtrain.types import EncodedTrace, Kernel, Layout, Pack
 
@@ -67,6 +69,10 @@ class Probe:
     def is_half(self, model: PreTrainedModel) -> bool:
         """Return whether the model computes in half precision."""
         return self.autocast is not None or model.dtype != torch.float32 or compat.runs_in_mixed_precision(model)
+
+    def dtype(self, model: PreTrainedModel) -> torch.dtype:
+        """Return the type that the model computes in. Where accelerate has chosen it, it is taken to be bfloat16."""
+        return self.autocast or (torch.bfloat16 if compat.runs_in_mixed_precision(model) else model.dtype)
 
 
 _ALONE = Probe()
@@ -131,6 +137,9 @@ def _fastest(
 ) -> tuple[MarkerForward, str | None]:
     """Return the first kernel's forward pass that passes on every rank, or else the last one's and why it failed."""
     obstacle, half = _kernel_obstacle(model, layout), probe.is_half(model)
+    is_recurrent = layout == "tree" and family_of(model.config) is not None
+    if is_recurrent and (fault := probe.agree(recurrence_fault(model, device, probe.dtype(model)))) is not None:
+        return MarkerForward(model, layout), fault
     for kernel in _kernels_before_dense(asked, obstacle, flash=half and device.type == "cuda"):
         fault = probe.agree(obstacle or (flash_fault(model.config, device) if kernel == "flash" else None))
         if fault is None:
@@ -247,7 +256,9 @@ def _gaps(
         expected = []
         for row in rows:
             seen.clear()
-            if not wrapped(input_ids=torch.from_numpy(row).long()[None].to(device)).logits.isfinite().all():
+            ids = torch.from_numpy(row).long()[None].to(device)
+            # With a cache, a hybrid that is cut before its first attention layer would not run.
+            if not wrapped(input_ids=ids, **forward.without_cache).logits.isfinite().all():
                 return _Fatal("the model's outputs are not finite; its weights are damaged, or overflow in float16.")
             expected.append(seen[0][0, reads].float().cpu())
         try:

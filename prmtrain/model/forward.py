@@ -13,19 +13,21 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.trainer_utils import unwrap_peft_model
 
 from prmtrain import compat
+from prmtrain.model import recurrent
 from prmtrain.model.architecture import head_shape, layer_windows, windows_by_layer
 from prmtrain.model.attention import IMPLEMENTATION, PackAttention, attention_arguments
 from prmtrain.model.attention.kernels import without_cudnn
 from prmtrain.model.attention.mask import tree_masks
 from prmtrain.model.batch import Batch
+from prmtrain.model.recurrent.tree import PackRecurrence
 from prmtrain.types import Kernel, Layout
 
 
 class MarkerForward:
     """A forward pass in one layout and with one kernel, which returns the logits at the markers.
 
-    Build it from the bare model, whose attention implementation it may set. Call it with the wrapped model, because
-    DDP, ZeRO and FSDP all hook the wrapper's forward.
+    Build it from the bare model, whose attention implementation it may set and whose recurrent layers it may adapt.
+    Call it with the wrapped model, because DDP, ZeRO and FSDP all hook the wrapper's forward.
     """
 
     def __init__(self, model: PreTrainedModel, layout: Layout, kernel: Kernel = "dense") -> None:
@@ -34,20 +36,24 @@ class MarkerForward:
             unwrap_peft_model(model).set_attn_implementation(IMPLEMENTATION)
             self._layers = windows_by_layer(model.config)
             self._flash_shape = head_shape(model.config) if kernel == "flash" else None
+        self.is_recurrent = layout == "tree" and recurrent.adapt(model)  # or convolutional
         self._windows = layer_windows(model.config)
         self._bare = model
         self._parameters = set(inspect.signature(type(unwrap_peft_model(model)).forward).parameters)
+        self.without_cache = {"use_cache": False} if "use_cache" in self._parameters else {}  # as arguments
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
         """Return the [M, O] logits at the batch's markers, in fp32. For a language model, O is the vocabulary."""
-        logits = self.at_columns(model, batch.input_ids, batch.marker_columns, self._attention_arguments(batch))
+        arguments = self._attention_arguments(batch)
+        if self.is_recurrent:
+            arguments["pack_recurrence"] = PackRecurrence(batch.pack, batch.input_ids.device)
+        logits = self.at_columns(model, batch.input_ids, batch.marker_columns, arguments)
         return logits.flatten(0, 1)[batch.marker_slots].float()
 
     @without_cudnn()
     def at_columns(self, model: nn.Module, input_ids: Tensor, columns: Tensor, arguments: dict[str, Any]) -> Tensor:
         """Run the model on [B, T] ids, with further `arguments`, and return [B, R, O] logits at the [B, R] columns."""
-        if "use_cache" in self._parameters:
-            arguments = arguments | {"use_cache": False}
+        arguments = arguments | self.without_cache
         if "logits_to_keep" in self._parameters:  # the vocabulary is projected at the markers only
             kept: Tensor = model(input_ids=input_ids, logits_to_keep=columns, **arguments).logits
             return kept

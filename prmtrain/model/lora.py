@@ -20,6 +20,7 @@ from prmtrain.model.heads.base import Head, head_modules
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 BASE_FOLDER = "base"  # beside an adapter, for a base model that is stored nowhere else
+_NOT_ADAPTABLE = {"nemotron_h": ["out_proj"]}  # peft refuses it, since a fused kernel would bypass its adapter
 
 
 def four_bit_options(outline: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
@@ -58,6 +59,7 @@ def add_adapter(
         lora_alpha=cast(int, settings.alpha),
         lora_dropout=settings.dropout,
         target_modules="all-linear" if targets == ["all-linear"] else targets,
+        exclude_modules=_NOT_ADAPTABLE.get(model.config.model_type) if targets == ["all-linear"] else None,
         modules_to_save=[*head.trained_modules(model), *settings.modules_to_save] or None,
         use_rslora=settings.use_rslora,
     )

@@ -192,7 +192,11 @@ class CachedScorer(MarkerScorer):
         local = inner if isinstance(inner, LocalScorer) else None
         self._layout: Layout = local.forward.layout if local else "rows"
         self._max_tokens = local.max_tokens if local else DEFAULT_MAX_TOKENS
-        if local and self._layout == "tree" and local.forward.kernel != "dense":
+        if local and local.forward.is_recurrent:
+            if cache_tokens:
+                logger.warning("The PRM keeps no cache for recurrent or convolutional layers. Prefixes are read again.")
+            cache_tokens = 0
+        elif local and self._layout == "tree" and local.forward.kernel != "dense":
             self._cached = CachedForward(local.model, local.forward, cache_tokens)
         elif cache_tokens:
             logger.warning("The PRM keeps no cache on a server, or without the tree's kernel. Prefixes are read again.")

@@ -32,7 +32,7 @@ from prmtrain.training.arguments import RunArguments
 
 logger = logging.getLogger(__name__)
 
-FILLED = "filled_packs"
+FILLED, LAYOUT = "filled_packs", "layout"
 # The names in a fingerprint are stored in checkpoints, so they must not change.
 PACKS = "the packs (data, tokenizer, template or packing)"
 ROWS = "the rows (data, tokenizer or template)"
@@ -171,10 +171,20 @@ def _fault(folder: Path, resuming: bool) -> str | None:
 
 def fills_packs(run: Path) -> bool:
     """Return whether the run's packs are filled evenly. Under format version 1 they were not, and it stays so."""
+    return bool(_recorded(run, FILLED, new_run=True))
+
+
+def began_without_trees(run: Path) -> bool:
+    """Return whether the run has checkpoints that do not name the tree layout. Format version 2 names no layout."""
+    return bool(_recorded(run, LAYOUT, new_run="tree") != "tree")
+
+
+def _recorded(run: Path, key: str, *, new_run: Any) -> Any:
+    """Return a value that all of a run's manifests share, None if they lack it, or `new_run` if there are none."""
     for step in complete_steps(run):
         with suppress(OSError, ValueError, AttributeError):  # `newest_complete` reports damage
-            return bool(json.loads((path_of(run, step) / MANIFEST_FILE).read_bytes()).get(FILLED))
-    return True
+            return json.loads((path_of(run, step) / MANIFEST_FILE).read_bytes()).get(key)
+    return new_run
 
 
 def remove(folder: Path) -> None:

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from prmtrain.config.recipe import LoraSection, TrainSection
 from prmtrain.errors import InputError
+from prmtrain.model import recurrent
 from prmtrain.model.attention.kernels import CPU_TILE
 from prmtrain.model.heads.base import Head
 from prmtrain.model.source import ModelSource
@@ -56,7 +57,8 @@ def estimate_memory(
     adapter = _adapter_weights(model, head, source.adapter or lora.model_dump())
     trained, trained_bytes = (adapter, 4) if adapter else (total, stored)
     quantised = sum(weight.numel() for _, weight in _matrices(model)) if head.spec.base_in_4bit else 0
-    saved, tokens = max(_activations(pack, layout, model.config, head, stored, computed, recomputes) for pack in packs)
+    device = torch.device("cpu") if train.get("use_cpu") else available_device()
+    saved, tokens = max(_activations(pack, layout, model, head, stored, computed, recomputes, device) for pack in packs)
     parts = {
         "weights": (total - quantised) * stored + quantised * _FOUR_BIT_BYTES + adapter * 4,
         "gradients": trained * trained_bytes,
@@ -162,14 +164,21 @@ def state_bytes(optimiser: str, size: int) -> int:
 
 
 def _activations(
-    pack: Pack, layout: Layout, config: PreTrainedConfig, head: Head, stored: int, computed: int, recomputes: bool
+    pack: Pack,
+    layout: Layout,
+    model: PreTrainedModel,
+    head: Head,
+    stored: int,
+    computed: int,
+    recomputes: bool,
+    device: torch.device,
 ) -> tuple[float, int]:
     """Return the bytes that a pass over a pack saves for the backward pass, and its tokens with any padding.
 
-    The model is assumed to be built like Llama. `stored` and `computed` are the bytes of a number in the weights and in
-    the computation, and `recomputes` says whether activation checkpointing is on.
+    The model is assumed to be built like Llama, plus any recurrences over a tree. `stored` and `computed` are the bytes
+    of a number in the weights and in the computation, and `recomputes` says whether activation checkpointing is on.
     """
-    text, depths = config.get_text_config(), pack.position_ids
+    text, depths = model.config.get_text_config(), pack.position_ids
     width, layers = getattr(text, "hidden_size", 0), getattr(text, "num_hidden_layers", 0)
     inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * width
     inner = np.max(inner) * (getattr(text, "num_experts_per_tok", None) or 1)
@@ -182,5 +191,6 @@ def _activations(
     copies = max(1, seen / CPU_TILE)
     layer = 4 * width * 4 + (5 * width + 4 * inner + 2 * keys * copies) * computed  # the norms work in fp32
     per_token = layers * width * stored + layer if recomputes else layers * layer
-    logits = 3 * 4 * len(pack.marker_index) * head.width(config)
-    return float(tokens * (per_token + seen * computed) + logits), tokens
+    logits = 3 * 4 * len(pack.marker_index) * head.width(model.config)
+    scans = recurrent.saved_bytes(model, pack, device) if layout == "tree" else []
+    return float(tokens * (per_token + seen * computed) + logits + sum(scans[:1] if recomputes else scans)), tokens

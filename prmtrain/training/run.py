@@ -22,6 +22,7 @@ from prmtrain.model.architecture import choose_layout
 from prmtrain.model.check import Probe, checked_forward, checked_sharded
 from prmtrain.model.forward import MarkerForward, compile_layers
 from prmtrain.model.heads.base import Head, head_of
+from prmtrain.model.recurrent import family_of
 from prmtrain.model.saving import make_saveable
 from prmtrain.model.source import ModelSource
 from prmtrain.objectives.base import Objective
@@ -80,7 +81,7 @@ class Run(TrainerCallback):
         self.saves_base = given.lora.r is not None and (source.address is None or source.is_cut)
         self.fill = ranks.on_main(lambda: checkpoints.fills_packs(self.folder))
         dense = given.packing.kernel == "dense" or given.model.attn_implementation == "eager"
-        self._plan(choose_layout(source.config, given.packing.layout, given.model.attn_implementation), joins=not dense)
+        self._plan(self._first_layout(), joins=not dense)
         quantised = bool(getattr(source.config, "quantization_config", None))
         memory.check_fit(self.memory, self.arguments, quantised=quantised)
 
@@ -99,6 +100,20 @@ class Run(TrainerCallback):
             advice.judge(metrics, trainer.state.log_history, prior_loss, self.arguments.learning_rate)
         example = describe_example(held_out.traces, trainer.eval_scores) if held_out and trainer.eval_scores else None
         return TrainResult(metrics, self.folder.resolve(), example, self.given.model.trust_remote_code)
+
+    def _first_layout(self) -> Layout:
+        """Return the layout to plan for, before the start-up check.
+
+        A checkpoint fits only its own packs. So a recurrent model that began in rows, as all did in release 0.1.0,
+        stays in rows.
+        """
+        config, requested = self.source.config, self.given.packing.layout
+        layout = choose_layout(config, requested, self.given.model.attn_implementation)
+        is_open = layout == "tree" and requested is None and family_of(config) is not None
+        if is_open and ranks.on_main(lambda: checkpoints.began_without_trees(self.folder)):
+            logger.warning("This run began in the rows layout, and keeps it. A new run of this model would try trees.")
+            return "rows"
+        return layout
 
     def _plan(self, layout: Layout, *, joins: bool) -> None:
         """Pack the data for a layout, and choose the batch and the schedule.
@@ -176,7 +191,8 @@ class Run(TrainerCallback):
         parts: dict[str, Any] = {"model": model, "args": arguments, "processing_class": self.source.tokenizer}
         parts |= {"forward": forward, "head": self.head, "objective": self.objective, "callbacks": [self, *callbacks]}
         self.trainer = build(lambda: RunTrainer(self.data, self.recipe.train.head_warmup_steps, **parts))
-        self.trainer.summary, self.trainer.manifest[checkpoints.FILLED] = summary, self.fill
+        self.trainer.summary = summary
+        self.trainer.manifest |= {checkpoints.FILLED: self.fill, checkpoints.LAYOUT: self.layout}
         advice.announce(self.given, self.recipe, self.data.train, self.trainer.planned_steps)
         batch_key = "packs_per_step" if self.given.train.packs_per_step else "labels_per_step"
         warn_of_idle_devices(arguments, f"train.{batch_key}")

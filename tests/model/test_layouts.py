@@ -27,7 +27,6 @@ def test_attention_models_take_trees(family, dtype):
 @pytest.mark.parametrize(
     ("family", "layout", "reason"),
     [
-        ("lfm2", "rows", "conv layers"),
         ("mamba", "rows", "linear_attention layers"),
         ("bloom", "rows", "no position ids"),
         ("bert", "prefixes", "both directions"),

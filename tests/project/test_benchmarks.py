@@ -5,10 +5,11 @@ from argparse import Namespace
 
 import pytest
 
-from benchmarks import cached, contenders, quality, speed
+from benchmarks import cached, contenders, quality, recurrent, speed
 from benchmarks.raw_rows import write_raw_rows
 from benchmarks.workloads import WORKLOADS, as_trained, every_prefix, save_rows
 from prmtrain import Trace, read_traces
+from prmtrain.packing.forest import build_pack
 from tests.support import ROOT, runs, tiny
 
 pytestmark = pytest.mark.slow
@@ -41,6 +42,14 @@ def test_the_contenders_compute_the_tokens_that_they_should(base_model, trained,
         < contenders.score_sorted(job).tokens
         < contenders.score_in_order(job).tokens
     )
+
+
+def test_the_recurrent_benchmark_counts_each_layouts_tokens(base_model, tmp_path):
+    rows = save_rows(as_trained(read_traces(tiny.write_jsonl(tmp_path / "a", tiny.branching_rows()))), tmp_path / "b")
+    job = contenders.Job(base_model("qwen3_5"), rows, tmp_path / "run", 1024, ("data.max_length=1024",), None)
+    encoded = contenders.encoded_rows(job)
+    tree, padded = (recurrent.epoch(job, layout).tokens for layout in ("tree", "rows"))
+    assert tree == len(build_pack(encoded).input_ids) < sum(len(row.input_ids) for row in encoded) <= padded
 
 
 def test_a_slow_contender_is_not_repeated(monkeypatch, tmp_path):

@@ -19,6 +19,7 @@ MODELS = {
     "three-class": ("gpt2", "data.neutral=class"),
     "label-token": ("gemma3", "prm.template=fover"),
     "convolution": ("lfm2",),
+    "recurrence": ("qwen3_5",),
 }
 STEPS = ["2 + 3 = 5", "2 + 3 = 5\n\n1 + 1 = 2", "2 + 3", "Add", "5 - 1 = 3 Add 4 Subtract 2 + 3 = 5"]
 
@@ -45,7 +46,7 @@ def columns(scored):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_scores_equal_those_of_the_finished_trace_whatever_the_memory(trained, name, monkeypatch):
+def test_scores_equal_those_of_the_finished_trace_whatever_the_memory(trained, name, monkeypatch, caplog):
     monkeypatch.setattr(cached, "CPU_TILE", 16)
     folder = trained(*MODELS[name][1:], family=MODELS[name][0])
     plain = PRM.from_pretrained(folder, layout="rows")
@@ -58,7 +59,9 @@ def test_scores_equal_those_of_the_finished_trace_whatever_the_memory(trained, n
             assert columns(prm.score(traces)) == pytest.approx(columns(wanted), abs=1e-5)
         costs.append(sum(map(prm.release, range(3))))
         assert not prm._slots._used.any()
-    assert costs[0] < costs[2] < sum(lengths) if name != "convolution" else costs[0] == sum(lengths)
+    falls_back = name in ("convolution", "recurrence")
+    assert ("keeps no cache for recurrent" in caplog.text) == falls_back
+    assert costs[0] == costs[2] < sum(lengths) if falls_back else costs[0] < costs[2] < sum(lengths)
 
 
 def test_each_token_is_computed_once_and_siblings_in_one_pass(trained):

@@ -7,11 +7,13 @@ import transformers as hf
 
 from prmtrain.config.load import load_recipe
 from prmtrain.model.attention import mask
+from prmtrain.model.batch import make_batch
+from prmtrain.model.forward import MarkerForward
 from prmtrain.model.heads.base import head_of
 from prmtrain.objectives.base import Markers, as_objective
 from prmtrain.packing.plan import make_packs
 from prmtrain.training.defaults import model_source, resolve
-from tests.support import tiny
+from tests.support import oracle, tiny
 from tests.support.forests import encoded
 
 HEADS = {
@@ -51,6 +53,21 @@ def packs_of(rows, spec, layout, max_tokens):
     return [*make_packs(traces, [ids[0] for ids, _ in rows], layout=layout, max_tokens=max_tokens)]
 
 
+def errors(model, spec, rows, layout="tree", max_tokens=1000, kernel="dense", stock=None):
+    """The relative errors of the packed loss and gradient. Training mode shows any dropout that is left on.
+
+    The reference is the same model row by row, or else `stock`, a copy of it.
+    """
+    stock = stock or model
+    expected = oracle.mean_loss(stock.train(), rows, spec)
+    forward = MarkerForward(model.train(), layout, kernel)
+    batches = [make_batch(pack, layout) for pack in packs_of(rows, spec, layout, max_tokens)]
+    loss = sum(summed_loss(forward(model, batch), batch, spec) for batch in batches)
+    loss = loss / sum(batch.target_mass.sum() for batch in batches)
+    gradients = oracle.gradient(model, loss), oracle.gradient(stock, expected)
+    return oracle.relative_error(loss, expected), oracle.relative_error(*gradients)
+
+
 def sees_siblings(subtree_end, position_ids, windows, dtype):
     return mask.tree_masks(torch.full_like(subtree_end, len(subtree_end)), position_ids, windows, dtype)
 
@@ -58,4 +75,4 @@ def sees_siblings(subtree_end, position_ids, windows, dtype):
 def random_model(family, dtype=torch.float32, **changes):
     torch.manual_seed(0)
     auto = hf.AutoModelForTokenClassification if family == "bert" else hf.AutoModelForCausalLM
-    return auto.from_config(tiny.config(family, 50, **changes), dtype=dtype).eval()
+    return tiny.with_long_memory(auto.from_config(tiny.config(family, 50, **changes), dtype=dtype)).eval()

@@ -17,6 +17,36 @@ _SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "n
 # Weights this large make attention matter, so that a wrong mask shows.
 _DECODER = {**_SHAPE, "num_key_value_heads": 2, "max_position_embeddings": 1024, "initializer_range": 0.2}
 _MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_DELTA_NET = {
+    **_DECODER,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+}
+_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_NEMOTRON_H = {
+    **{key: value for key, value in _DECODER.items() if key != "num_hidden_layers"},
+    "layers_block_type": ["linear_attention", "mlp", "full_attention"],
+    "head_dim": 8,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 6,
+    "n_groups": 2,
+    "ssm_state_size": 8,
+    "chunk_size": 8,
+}
+_GRANITE = {
+    **_DECODER,
+    "layer_types": ["linear_attention", "full_attention"],
+    "mamba_n_heads": 4,
+    "mamba_d_state": 8,
+    "mamba_chunk_size": 8,
+    "time_step_limit": (0.3, 1.5),  # which padding must not be raised to
+    "num_local_experts": 2,
+    "shared_intermediate_size": 16,
+}
 
 CONFIGS = {
     "llama": (hf.LlamaConfig, _DECODER),
@@ -27,10 +57,20 @@ CONFIGS = {
     "gpt2": (hf.GPT2Config, {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256, "initializer_range": 0.2}),
     "mixtral": (hf.MixtralConfig, {**_DECODER, "num_local_experts": 2}),
     "lfm2": (hf.Lfm2Config, {**_DECODER, "layer_types": ["conv", "full_attention"]}),
+    "lfm2_moe": (
+        hf.Lfm2MoeConfig,
+        {**_DECODER, **_EXPERTS, "layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "conv_bias": True},
+    ),
+    "qwen3_5": (hf.Qwen3_5TextConfig, _DELTA_NET),
+    "qwen3_5_moe": (hf.Qwen3_5MoeTextConfig, {**_DELTA_NET, **_EXPERTS, "shared_expert_intermediate_size": 16}),
+    "qwen3_next": (hf.Qwen3NextConfig, {**_DELTA_NET, **_EXPERTS, "shared_expert_intermediate_size": 16}),
+    "nemotron_h": (hf.NemotronHConfig, _NEMOTRON_H),
+    "granite": (hf.GraniteMoeHybridConfig, _GRANITE),
     "mamba": (hf.MambaConfig, {"hidden_size": 16, "num_hidden_layers": 1, "state_size": 4}),
     "bloom": (hf.BloomConfig, {"hidden_size": 32, "n_layer": 1, "n_head": 4}),
     "bert": (hf.BertConfig, {**_SHAPE, "initializer_range": 0.2}),
 }
+RECURRENT = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2", "lfm2_moe", "nemotron_h", "granite")
 
 _CORPUS = [
     "Problem: What is 2 + 3?\nSteps:\nStep 1: x = 2.\nки\nStep 2: so a = 1.\nки",
@@ -48,9 +88,26 @@ def save_base_model(folder, family, tokenizer=None, dtype=torch.float32, **chang
     tokenizer = tokenizer or (wordpiece_tokenizer() if family == "bert" else demo_tokenizer())
     torch.manual_seed(0)
     auto = hf.AutoModelForMaskedLM if family == "bert" else hf.AutoModelForCausalLM
-    auto.from_config(config(family, len(tokenizer), **changes), dtype=dtype).save_pretrained(folder)
+    with_long_memory(auto.from_config(config(family, len(tokenizer), **changes), dtype=dtype)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@torch.no_grad()
+def with_long_memory(model):
+    """A new recurrent layer forgets within a token or two, which would hide a wrong state. Its biases are zero, too."""
+    for name, weight in model.named_parameters():
+        if name.endswith(".A_log"):
+            weight.uniform_(-4, -2)
+        elif name.endswith((".dt_bias", ".D", ".conv1d.bias", ".conv.bias")):
+            weight.uniform_(-1, 1)
+    return model
+
+
+def published_qwen3_5(vocab_size):
+    """A configuration as Qwen publishes them, with a vision model. Only that kind has a stock token classifier."""
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 32}
+    return hf.Qwen3_5Config(text_config=config("qwen3_5", vocab_size).to_dict(), vision_config=vision)
 
 
 def merging_tokenizer():

@@ -20,7 +20,7 @@ from prmtrain.training.arguments import RunArguments, training_arguments
 from prmtrain.training.trainer import PackTrainer
 from tests.support import oracle
 from tests.support.forests import forests
-from tests.support.models import FOREST, HEADS, load, packs_of, sees_siblings, summed_loss
+from tests.support.models import FOREST, HEADS, errors, load, packs_of, sees_siblings
 
 TOLERANCE = 1e-5
 CASES = [
@@ -30,18 +30,6 @@ CASES = [
     if family != "gemma3" or head.startswith("label-token")
 ]
 # Two trees, the first deeper than the window, with forks, a repeated row and a conflict.
-
-
-def errors(model, spec, rows, layout="tree", max_tokens=1000, kernel="dense"):
-    """The relative errors of the packed loss and gradient. Training mode shows any dropout that is left on."""
-    model.train()
-    expected = oracle.mean_loss(model, rows, spec)
-    forward = MarkerForward(model, layout, kernel)
-    batches = [make_batch(pack, layout) for pack in packs_of(rows, spec, layout, max_tokens)]
-    loss = sum(summed_loss(forward(model, batch), batch, spec) for batch in batches)
-    loss = loss / sum(batch.target_mass.sum() for batch in batches)
-    gradients = oracle.gradient(model, loss), oracle.gradient(model, expected)
-    return oracle.relative_error(loss, expected), oracle.relative_error(*gradients)
 
 
 @pytest.mark.parametrize(("family", "head"), CASES)

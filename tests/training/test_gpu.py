@@ -6,8 +6,13 @@ import pytest
 import torch
 
 from benchmarks import gpu
+from prmtrain.model.batch import make_batch
+from prmtrain.model.check import Probe, checked_forward
+from prmtrain.packing.forest import build_pack
 from prmtrain.training import resumable
 from tests.support import oracle, runs
+from tests.support.forests import encoded
+from tests.support.models import random_model
 from tests.support.runs import ONE_SGD_STEP, metrics, scores, weights
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -76,6 +81,27 @@ def test_the_trainers_steps_do_not_wait(train, bf16, monkeypatch):
 def test_the_kernels_are_exact_and_no_step_waits_or_recompiles(bf16):
     assert gpu.passing_kernels(gpu.random_model("tiny", torch.device("cuda")))[0] == "flash"
     assert gpu.main(["--max-tokens", "2048", "--steps", "2"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        ("qwen3_5", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+        ("lfm2", {}),
+        ("nemotron_h", {"mamba_num_heads": 8, "mamba_head_dim": 64, "ssm_state_size": 128, "chunk_size": 64}),
+    ],
+)
+def test_recurrent_layers_give_the_gradient_of_rows(bf16, family, shape):
+    """It uses flash-linear-attention, mamba-ssm and causal-conv1d where installed, so run it with and without them."""
+    model = random_model(family, initializer_range=0.05, **shape)
+    trunk = torch.randint(1, 40, (200,)).tolist()
+    paths = [trunk, *(trunk[:fork] + [40] * 9 for fork in (1, 63, 64, 130, 195))]
+    pack = build_pack(encoded([(ids, [(len(ids) - 1, True, 1.0)]) for ids in paths]))
+    expected = oracle.gradient(model, sum(model(torch.tensor([ids])).logits[0, -1].logsumexp(0) for ids in paths))
+    forward = checked_forward(model.cuda(), "tree", probe=Probe(autocast=torch.bfloat16))
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = forward(model.train(), make_batch(pack, "tree").to(model.device)).logsumexp(1).sum()
+    assert oracle.relative_error(oracle.gradient(model, loss).cpu(), expected) < 0.05
 
 
 @pytest.mark.parametrize("config", ["ddp", "zero1", "zero2", "zero3", "zero3_offload", "fsdp2"])

@@ -18,7 +18,7 @@ from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
 
 from prmtrain.model.attention.mask import span_mask
-from prmtrain.model.batch import send
+from prmtrain.model.batch import send, take_rows
 from prmtrain.packing.spans import Spans, run_starts, spans_of, tile_starts
 from prmtrain.types import Pack
 
@@ -106,9 +106,4 @@ class Runs:
 def _gather(states: Tensor, tokens: Tensor | None) -> Tensor:
     """Return the [tokens, heads, size] states of some tokens, or of all for None, from [1, heads, T, size]."""
     rows = states[0].transpose(0, 1).contiguous()
-    if tokens is None:
-        return rows
-    if rows.is_cpu:
-        return rows.index_select(0, tokens)
-    # An embedding sums a repeated row's gradients in fp32 and in a fixed order; index_select does neither on a GPU.
-    return functional.embedding(tokens, rows.flatten(1)).view(-1, *rows.shape[1:])
+    return rows if tokens is None else take_rows(rows, tokens)
