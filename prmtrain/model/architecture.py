@@ -124,7 +124,8 @@ def _tree_obstacle(config: PreTrainedConfig, kernel: str | None) -> str | None:
     """Return why the architecture cannot run a tree, or None if nothing in its configuration prevents it."""
     text, family = config.get_text_config(), family_of(config)
     kinds = {kind for key in _KEYS_OF_KINDS for kind in _declared(text, key) or ()}
-    if others := sorted(kinds - _MASKABLE_LAYERS - (family.kinds if family else set())):
+    known = _MASKABLE_LAYERS | ({family.kind, *family.other_kinds} if family else set())
+    if others := sorted(kinds - known):
         return f"it has {' and '.join(others)} layers"
     if config.model_type == "moshi":
         return "its sliding window depends on the kernel"

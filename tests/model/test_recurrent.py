@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from prmtrain import InputError, compat
 from prmtrain.config.recipe import LoraSection
 from prmtrain.model import lora, recurrent
-from prmtrain.model.architecture import first_layers
+from prmtrain.model.architecture import choose_layout, first_layers
 from prmtrain.model.batch import make_batch
 from prmtrain.model.check import checked_forward
 from prmtrain.model.forward import MarkerForward
@@ -170,9 +170,17 @@ def test_a_faulty_fast_kernel_is_not_used(monkeypatch, dtype, fault, reason):
 def test_a_name_that_transformers_has_dropped_means_rows(monkeypatch, caplog):
     monkeypatch.setitem(compat.SHORT_CONVOLUTION_LAYERS, "lfm2", "AnotherName")
     assert checked_forward(random_model("lfm2"), None).layout == "rows"
+    assert "conv layers are not of the class" in caplog.text
     monkeypatch.setattr(compat, "_is_present", lambda file, name: name != "mamba2_chunk_scan")
     assert checked_forward(random_model("granite"), None).layout == "rows"
     assert "no longer has mamba2_chunk_scan" in caplog.text
+
+
+def test_an_unknown_layer_means_rows_even_in_a_known_family(caplog):
+    assert choose_layout(hf.OlmoHybridConfig(), None, "sdpa") == "rows"
+    assert "it has linear_attention layers" in caplog.text
+    assert choose_layout(tiny.config("qwen3_5", 50, layer_types=["linear_attention", "conv"]), None, "sdpa") == "rows"
+    assert "it has conv layers" in caplog.text
 
 
 def test_a_model_that_is_cut_before_its_first_attention_takes_trees():

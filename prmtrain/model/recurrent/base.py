@@ -17,7 +17,8 @@ class Family(ABC):
     """`forward` must compute what the stock layer does, from the stock layer's own weights and submodules."""
 
     layers: Mapping[str, str]  # the name of the layer's class, by the type of the text model
-    kinds: frozenset[str]  # what those models' configurations call this layer, and any that mix no tokens
+    kind: str  # what their `layer_types` call this layer
+    other_kinds: tuple[str, ...] = ()  # what they call any layers that mix no tokens
 
     @abstractmethod
     def forward(self, layer: Any, hidden: Tensor, tree: PackRecurrence) -> Tensor:

@@ -28,13 +28,15 @@ _PATHS = ((2 * GPU_STRIDE + 9, 0), (2 * GPU_STRIDE, 7), (GPU_STRIDE + 3, 11))
 def recurrence_fault(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> str | None:
     """Return why the model's recurrent or convolutional layers cannot run a tree in this precision, or None."""
     family, layers = family_of(model.config), layers_of(model)
-    if not layers:
+    if family is None:
         return None
+    if len(layers) != model.config.get_text_config().layer_types.count(family.kind):
+        return f"its {family.kind} layers are not of the class that prmtrain knows"
     try:
         compat.check(compat.FOR_RECURRENT_LAYERS)
     except InputError as error:
         return str(error).partition(",")[0]
-    if not isinstance(family, Recurrence):
+    if not (layers and isinstance(family, Recurrence)):
         return None
     pack = _probe_pack()
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):

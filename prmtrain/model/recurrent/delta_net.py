@@ -17,7 +17,7 @@ from prmtrain.model.recurrent.tree import CHUNK, PackRecurrence, Scan, fitted_ch
 
 class DeltaNet(Recurrence):
     layers = compat.DELTA_NET_LAYERS
-    kinds = frozenset({"linear_attention"})
+    kind = "linear_attention"
 
     def forward(self, layer: Any, hidden: Tensor, tree: PackRecurrence) -> Tensor:
         mixed, output_gate, strength, step = (each.squeeze(0) for each in _projections(layer, hidden))

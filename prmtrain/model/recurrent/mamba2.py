@@ -17,7 +17,8 @@ from prmtrain.model.recurrent.tree import CHUNK, PackRecurrence, Scan, fitted_ch
 
 class Mamba2(Recurrence):
     layers = compat.MAMBA2_LAYERS
-    kinds = frozenset({"linear_attention", "mlp", "moe"})  # Nemotron-H lists its feed-forward layers too
+    kind = "linear_attention"
+    other_kinds = ("mlp", "moe")  # Nemotron-H lists its feed-forward layers too
 
     def forward(self, layer: Any, hidden: Tensor, tree: PackRecurrence) -> Tensor:
         widths = [layer.intermediate_size, layer.conv_dim, layer.num_heads]

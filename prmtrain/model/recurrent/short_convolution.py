@@ -11,7 +11,7 @@ from prmtrain.model.recurrent.tree import PackRecurrence
 
 class ShortConvolution(Family):
     layers = compat.SHORT_CONVOLUTION_LAYERS
-    kinds = frozenset({"conv"})
+    kind = "conv"
 
     def forward(self, layer: Any, hidden: Tensor, tree: PackRecurrence) -> Tensor:
         input_gate, output_gate, value = layer.in_proj(hidden).squeeze(0).chunk(3, dim=1)
