@@ -6,7 +6,18 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-_BENCHMARKS = ("speed", "attention", "prepare", "quality", "cached", "grading", "streaming", "long_traces", "recurrent")
+_BENCHMARKS = (
+    "speed",
+    "at_defaults",
+    "attention",
+    "prepare",
+    "quality",
+    "cached",
+    "grading",
+    "streaming",
+    "long_traces",
+    "recurrent",
+)
 
 
 def main(argv: list[str] | None = None) -> None:

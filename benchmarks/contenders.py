@@ -46,6 +46,7 @@ class Job:
     max_tokens: int
     overrides: tuple[str, ...]
     trl: Path | None
+    steps: int | None = None  # of the optimiser, for the bare loop; by default one for each pack's worth of tokens
 
     def recipe(self, *more: str) -> Any:
         keys = [f"model.name_or_path={self.model}", f"data.train={self.rows}", f"data.max_length={MAX_LENGTH}"]
@@ -58,6 +59,7 @@ class Job:
 class Epoch:
     seconds: float
     tokens: int  # computed, with any padding
+    steps: int | None = None
 
 
 def tree(job: Job) -> Epoch:
@@ -69,12 +71,12 @@ def tree(job: Job) -> Epoch:
         patch.object(Trainer, "train", lambda *given, **named: outputs.append(loop(*given, **named))),
     ):
         result = train(job.recipe())
-    return Epoch(outputs[0].metrics["train_runtime"], result.metrics["packed_tokens"])
+    return Epoch(outputs[0].metrics["train_runtime"], result.metrics["packed_tokens"], outputs[0].global_step)
 
 
 def rows(job: Job) -> Epoch:
     """Rows sorted by length over the whole set, next to no padding, no mask, and a bare loop."""
-    return _bare_loop(job, list(_sorted_batches([_labelled(row) for row in encoded_rows(job)], job.max_tokens)))
+    return _bare_loop(job, [_labelled(row) for row in encoded_rows(job)])
 
 
 def limit(job: Job) -> Epoch:
@@ -83,7 +85,7 @@ def limit(job: Job) -> Epoch:
     length = round(sum(len(row.input_ids) for row in encoded) / len(encoded))
     ids = torch.from_numpy(build_pack(encoded).input_ids).long()
     cut = [(part, torch.full_like(part, _IGNORED).index_fill(0, torch.tensor(-1), 1)) for part in ids.split(length)]
-    return _bare_loop(job, list(_sorted_batches(cut, job.max_tokens)))
+    return _bare_loop(job, cut)
 
 
 def trl(job: Job) -> Epoch:
@@ -217,8 +219,10 @@ def _sorted_batches(table: list[_Row], max_tokens: int) -> Iterator[list[_Row]]:
     yield batch
 
 
-def _bare_loop(job: Job, groups: list[list[_Row]]) -> Epoch:
-    """It takes a step about as often, in tokens, as the tree does, and has the same allocator."""
+def _bare_loop(job: Job, table: list[_Row]) -> Epoch:
+    """It takes `job.steps` steps, or else one about as often, in tokens, as the tree does. Its allocator is the same."""
+    size = job.max_tokens if job.steps is None else min(job.max_tokens, sum(len(ids) for ids, _ in table) // job.steps)
+    groups = list(_sorted_batches(table, size))
     reuse_freed_memory(torch.device("cpu"))
     model = classifier(job).train()
     optimiser = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
@@ -231,7 +235,9 @@ def _bare_loop(job: Job, groups: list[list[_Row]]) -> Epoch:
         tokens = 0
         for at, (ids, labels) in enumerate(batches, 1):
             model(input_ids=ids, labels=labels).loss.backward()
-            if at == len(batches) or (tokens := tokens + ids.numel()) >= 0.9 * job.max_tokens:
+            tokens += ids.numel()
+            is_due = at * job.steps % len(batches) < job.steps if job.steps else tokens >= 0.9 * job.max_tokens
+            if at == len(batches) or is_due:
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimiser.step()
                 optimiser.zero_grad()
