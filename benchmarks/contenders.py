@@ -220,7 +220,7 @@ def _sorted_batches(table: list[_Row], max_tokens: int) -> Iterator[list[_Row]]:
 
 
 def _bare_loop(job: Job, table: list[_Row]) -> Epoch:
-    """It takes `job.steps` steps, or else one about as often, in tokens, as the tree does. Its allocator is the same."""
+    """It takes `job.steps` steps, or else about one a pack, and has the same allocator as the tree."""
     size = job.max_tokens if job.steps is None else min(job.max_tokens, sum(len(ids) for ids, _ in table) // job.steps)
     groups = list(_sorted_batches(table, size))
     reuse_freed_memory(torch.device("cpu"))
