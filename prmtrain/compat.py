@@ -22,7 +22,9 @@ from prmtrain.errors import InputError
 FOR_MODELS = {
     "transformers/tokenization_utils_tokenizers.py": "_encode_plus",
     "transformers/configuration_utils.py": "_attn_implementation _commit_hash",
-    "transformers/modeling_utils.py": "_init_weights set_zero3_state",
+    "transformers/modeling_utils.py": "_init_weights set_zero3_state _from_config _no_split_modules "
+    "_keep_in_fp32_modules _keep_in_fp32_modules_strict _keys_to_ignore_on_load_missing",
+    "transformers/conversion_mapping.py": "get_checkpoint_conversion_mapping register_checkpoint_conversion_mapping",
     "transformers/integrations/deepspeed.py": "unset_hf_deepspeed_config",
     "accelerate/accelerator.py": "_original_forward",
     "datasets/arrow_dataset.py": "_data_files",
@@ -103,6 +105,26 @@ def commit_of(config: Any) -> str | None:
 def initialise_as_in(model: Any, layer: Any) -> None:
     """Give a layer the random weights that this architecture would."""
     model._init_weights(layer)
+
+
+def from_config(model_class: Any, config: Any, **options: Any) -> Any:
+    """Build a model of a class as the auto classes would, in the given dtype and with the given attention."""
+    return model_class._from_config(config, **options)
+
+
+def copy_loading_hints(whole: Any, part: Any) -> None:
+    """Tell a model that holds a part of another which of its layers stay in fp32, and which FSDP shards as one."""
+    for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict", "_keys_to_ignore_on_load_missing"):
+        setattr(part, name, set(getattr(whole, name) or ()))
+    part._no_split_modules = {type(module).__name__ for module in part.modules()} & set(whole._no_split_modules or ())
+
+
+def share_weight_names(stock: str, own: str) -> None:
+    """Have transformers rename stored weights for a class of ours as it does for a stock one. Both are class names."""
+    from transformers import conversion_mapping
+
+    if (renamings := conversion_mapping.get_checkpoint_conversion_mapping(stock)) is not None:
+        conversion_mapping.register_checkpoint_conversion_mapping(own, renamings, overwrite=True)
 
 
 def keep_trainable_layout(model: Any) -> None:

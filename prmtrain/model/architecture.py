@@ -8,7 +8,9 @@ from typing import Any
 
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
+    MODEL_MAPPING,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
 )
@@ -28,6 +30,20 @@ def is_language_model(config: PreTrainedConfig) -> bool:
     """Return whether the architecture can be loaded as a causal language model."""
     remote = getattr(config, "auto_map", None) or {}
     return is_causal(config) and (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote)
+
+
+def stock_class(config: PreTrainedConfig) -> Any:
+    """Return the class of transformers that holds a causal text model of this architecture, or None.
+
+    That is a vision-language model, a language model, or the bare text model that only the former has.
+    """
+    if not is_causal(config):
+        return None
+    if config.get_text_config() is not config and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return MODEL_MAPPING.get(type(config), None) if config.base_config_key == "text_config" else None
 
 
 def is_causal(config: PreTrainedConfig) -> bool:
@@ -126,9 +142,8 @@ def _tree_obstacle(config: PreTrainedConfig, kernel: str | None) -> str | None:
         return "its sliding window depends on the kernel"
     if kernel not in _MASKABLE_KERNELS:
         return f"{kernel} takes no such mask"
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if (model_class := stock_class(config)) is None:
         return "its architecture is not a language model that transformers knows"
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if "position_ids" not in inspect.signature(model_class.forward).parameters:
         return "it takes no position ids"
     # Such models may build windows from token indices, which the short start-up check would not notice.

@@ -12,7 +12,7 @@ from prmtrain import compat
 from prmtrain.config.spec import LabelTokens
 from prmtrain.data import demo_task
 from prmtrain.model.heads.base import Head
-from prmtrain.model.source import ModelSource, auto_class, configured
+from prmtrain.model.source import ModelSource, configured, model_class
 
 NAME = "demo:tiny"
 _END = "<|end|>"
@@ -60,5 +60,7 @@ class DemoModel(ModelSource):
         compat.forget_deepspeed()  # initialised in shards, the weights would depend on the number of ranks
         torch.manual_seed(seed)
         config = configured(copy.deepcopy(self.config), head, dropout)
-        model = auto_class(head).from_config(config, **{key: options[key] for key in ("dtype", "attn_implementation")})
+        model = model_class(head, config).from_config(
+            config, **{key: options[key] for key in ("dtype", "attn_implementation")}
+        )
         return model.eval(), ["score.weight"] if head and head.adds_weights else []

@@ -11,6 +11,7 @@ from prmtrain import compat
 from prmtrain.config.spec import PRMSpec
 from prmtrain.data.labels import word_label
 from prmtrain.errors import InputError, brief, counted, first_line
+from prmtrain.model.backbone import lend_backbone
 from prmtrain.model.heads.base import Head, head_modules, head_of
 from prmtrain.model.load import fitted_tokenizer, open_model
 from prmtrain.model.source import ModelSource, configured, zero_dropout_rates
@@ -108,7 +109,7 @@ class LiveModel(ModelSource):
         if has_head:
             return self.bare, []
         model = self.outline(head).eval()
-        setattr(model, model.base_model_prefix, self.bare.base_model)
+        lend_backbone(self.bare, model)
         model.config, model.name_or_path = self.config, self.bare.name_or_path  # the backbone must share its config
         for part in head_modules(model).values():
             part.to_empty(device=self.bare.device).to(self.bare.dtype)

@@ -37,7 +37,7 @@ from prmtrain.config.spec import SPEC_FILE, PRMSpec
 from prmtrain.errors import InputError, chain, first_line
 from prmtrain.model import demo, lora
 from prmtrain.model.heads.base import Head, head_modules
-from prmtrain.model.source import ModelSource, auto_class, configured
+from prmtrain.model.source import ModelSource, configured, model_class
 from prmtrain.model.tensors import StoredTensors
 from prmtrain.runtime import checksums
 from prmtrain.runtime.digests import weights_digest
@@ -185,7 +185,7 @@ class StoredModel(ModelSource):
                 f"model.attn_implementation={kernel} is code from the Hub. To run it, set model.trust_remote_code=true."
             )
         with self.loading("weights"), _without_load_report():
-            model, report = auto_class(head).from_pretrained(
+            model, report = model_class(head, config).from_pretrained(
                 self._location,
                 config=config,
                 output_loading_info=True,

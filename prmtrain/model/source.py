@@ -28,6 +28,7 @@ from prmtrain.model.tensors import StoredTensors
 logger = logging.getLogger(__name__)
 
 _DROPOUT_KEY = re.compile(r"dropout|pdrop|layerdrop")
+_ROUTER_KEY = "output_router_logits"  # by which a mixture of experts asks for its auxiliary loss
 
 
 class ModelSource(ABC):
@@ -115,6 +116,12 @@ class ModelSource(ABC):
         A new head starts at `prior`, each class's share of the labels, or else at random from `seed`. The weights go
         straight to `device`, so that the ranks of a node do not each hold a copy in the host's memory.
         """
+        if trainable and head is not None and getattr(self.config.get_text_config(), _ROUTER_KEY, False):
+            logger.warning(
+                "%s sets %s, but the router's auxiliary loss is not added, on trees or on rows. It would count a "
+                "shared token once, and so depend on the packing. The router still learns from the steps' loss.",
+                *(self.name, _ROUTER_KEY),
+            )
         options: dict[str, Any] = {"dtype": dtype, "attn_implementation": attn_implementation}
         if device is not None and device.type != "cpu":
             options["device_map"] = {"": device}
@@ -138,7 +145,7 @@ class ModelSource(ABC):
         config = configured(copy.deepcopy(self.config), head, dropout=False)
         with self.loading("model"), torch.device("meta"), compat.unsharded_building():
             # The configuration may name a kernel on the Hub.
-            model = auto_class(head).from_config(
+            model = model_class(head, config).from_config(
                 config, attn_implementation=None, trust_remote_code=self.trust_remote_code
             )
         return cast(PreTrainedModel, model)
@@ -192,14 +199,17 @@ class ModelSource(ABC):
         return missing
 
 
-def auto_class(head: Head | None) -> Any:
-    return AutoModelForCausalLM if head is None else head.auto_class
+def model_class(head: Head | None, config: PreTrainedConfig) -> Any:
+    return AutoModelForCausalLM if head is None else head.model_class(config)
 
 
 def configured(config: PreTrainedConfig, head: Head | None, dropout: bool) -> PreTrainedConfig:
     """Set a configuration up, in place, for a head and with or without dropout."""
     if head is not None:
         head.configure(config)
+        for part in (config, config.get_text_config()):
+            if getattr(part, _ROUTER_KEY, False):  # a language model would compute that loss, and fail on a tree's mask
+                setattr(part, _ROUTER_KEY, False)
     if not dropout:  # traces that share a token would share its dropout too
         for part in (config, config.get_text_config()):
             zero_dropout_rates(part)

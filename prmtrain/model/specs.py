@@ -10,6 +10,7 @@ from prmtrain.config.spec import LabelTokens, PRMSpec, Template
 from prmtrain.encoding.pieces import PieceTokenizer
 from prmtrain.encoding.templates import named_template
 from prmtrain.errors import InputError
+from prmtrain.model.backbone import has_stock_classifier
 from prmtrain.model.heads.base import head_of
 from prmtrain.model.source import ModelSource
 from prmtrain.types import CLASSES
@@ -21,7 +22,7 @@ _DEFAULTS = {"loss": "cross_entropy", "score_neutral_as": "positive", "aggregate
 
 def make_spec(prm: PRMSection, source: ModelSource, *, neutral_class: bool, base_in_4bit: bool = False) -> PRMSpec:
     """Settle the head, the classes, the template and their token ids, and check them against the model."""
-    trained, head = source.spec, HEADS[_head_name(prm.head, source)]
+    trained, head = source.spec, HEADS[_head_name(prm, source)]
     classes = trained.classes if trained else CLASSES if neutral_class else CLASSES[:2]
     if neutral_class and classes != CLASSES:
         raise InputError(f"{source.name} keeps its trained two-class head, so data.neutral cannot be `class`.")
@@ -45,7 +46,8 @@ def make_spec(prm: PRMSection, source: ModelSource, *, neutral_class: bool, base
     return validate(PRMSpec, values, "the recipe")
 
 
-def _head_name(requested: str | None, source: ModelSource) -> str:
+def _head_name(prm: PRMSection, source: ModelSource) -> str:
+    requested = prm.head
     if source.spec is not None:
         if requested not in (None, source.spec.head):
             raise InputError(
@@ -61,6 +63,9 @@ def _head_name(requested: str | None, source: ModelSource) -> str:
         raise InputError(
             f"transformers has no {architecture} class for prm.head={requested}. Use prm.head={' or '.join(fitting)}."
         )
+    needs_words = prm.label_tokens is not None or prm.loss == "full_vocabulary"
+    if requested is None and needs_words and "label_token" in fitting and not has_stock_classifier(source.config):
+        return "label_token"  # it was the default on these backbones, so their recipes may not name it
     return requested or next(name for name in (*source.default_heads, *fitting) if name in fitting)
 
 

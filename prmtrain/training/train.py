@@ -80,5 +80,5 @@ def _in_its_folder(recipe: Recipe, *, numbered: bool) -> Recipe:
     folder = user_path(recipe.train.output_dir)
     ranks.on_main(lambda: run_folder.check_free(folder, resume=section.resume))
     if section.resume and (stored := ranks.on_main(lambda: run_folder.begun_recipe(folder, Recipe))):
-        return defaults.as_begun(recipe, stored)
+        return defaults.as_begun(recipe.with_keys("prm", head=recipe.prm.head or stored.prm.head), stored)
     return recipe

@@ -12,16 +12,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from transformers import (
-    MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
-    AutoModelForTokenClassification,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import AutoModelForTokenClassification, PreTrainedConfig, PreTrainedModel
 
 from prmtrain import compat
 from prmtrain.config.registry import HEADS
 from prmtrain.errors import InputError
+from prmtrain.model import backbone
+from prmtrain.model.architecture import stock_class
 
 if TYPE_CHECKING:  # the GPU benchmark runs without pydantic
     from prmtrain.config.spec import LabelTokens, PRMSpec, Template
@@ -29,14 +26,13 @@ if TYPE_CHECKING:  # the GPU benchmark runs without pydantic
 
 
 class Head:
-    """A head on one of transformers' token classifiers. It knows how to build, read, adapt and export itself.
+    """The last layer of a token classifier. It knows how to build, read, adapt and export itself.
 
     For a new head, subclass this, set `name`, and return your layers from `module`. `prm.head` can then name it, and
     it is trained, saved and loaded with the model. The other members serve prmtrain's own heads, and may change.
     """
 
     name: ClassVar[str]
-    auto_class: ClassVar[Any] = AutoModelForTokenClassification
     peft_task: ClassVar[str] = "TOKEN_CLS"
     adds_weights: ClassVar[bool] = True
 
@@ -79,9 +75,12 @@ class Head:
 
     @classmethod
     def fits(cls, config: PreTrainedConfig) -> bool:
-        """Return whether transformers has a class for this head on this architecture."""
-        remote = getattr(config, "auto_map", None) or {}
-        return type(config) in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING or cls.auto_class.__name__ in remote
+        """Return whether this head can be put on this architecture."""
+        return backbone.has_stock_classifier(config) or stock_class(config) is not None
+
+    def model_class(self, config: PreTrainedConfig) -> Any:
+        """Return the class whose `from_config` and `from_pretrained` build this head on this architecture."""
+        return backbone.classifier_class(config)
 
     @classmethod
     def spec_fields(
@@ -95,9 +94,11 @@ class Head:
         return type(self).module is not Head.module
 
     def configure(self, config: PreTrainedConfig) -> None:
-        """Set a configuration up so that `auto_class` builds this head."""
+        """Set a configuration up so that `model_class` builds this head."""
         labels = dict(enumerate(self.output_names()))
         config.id2label, config.label2id = labels, {name: index for index, name in labels.items()}
+        if self.model_class(config) is not AutoModelForTokenClassification:
+            setattr(config, backbone.VERSION_KEY, backbone.VERSION)
 
     def prior_outputs(self, prior: Sequence[float]) -> Tensor:
         """Return the [O] outputs that give each class its share of the labels, or at least a thousandth."""
@@ -115,9 +116,11 @@ class Head:
         and its first gradients would damage the backbone.
         """
         if self.has_own_module:
+            *_, last = head_modules(model).values()
+            width = getattr(last, "in_features", model.config.get_text_config().hidden_size)
             with torch.random.fork_rng(devices=[]), compat.unsharded_building():
                 torch.default_generator.manual_seed(seed)
-                module = self.module(model.config.get_text_config().hidden_size, len(self.output_names()))
+                module = self.module(width, len(self.output_names()))
             self._start_at(list(module.modules())[-1], prior)
             replace_head(model, module)
             return

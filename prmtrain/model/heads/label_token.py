@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
 from prmtrain.config.spec import LabelTokens, PRMSpec, Template
 from prmtrain.encoding.pieces import PieceTokenizer
 from prmtrain.errors import InputError
-from prmtrain.model.architecture import is_language_model
+from prmtrain.model.architecture import is_language_model, stock_class
+from prmtrain.model.backbone import lend_backbone
 from prmtrain.model.heads.base import Head, head_modules, head_of
 
 
 class LabelTokenHead(Head):
     name = "label_token"
-    auto_class = AutoModelForCausalLM
     peft_task = "CAUSAL_LM"
     adds_weights = False
 
@@ -41,7 +41,12 @@ class LabelTokenHead(Head):
 
     @classmethod
     def fits(cls, config: PreTrainedConfig) -> bool:
-        return is_language_model(config)
+        stock = stock_class(config)
+        return is_language_model(config) or (stock is not None and stock.can_generate())
+
+    def model_class(self, config: PreTrainedConfig) -> Any:
+        reads_images = not is_language_model(config) and stock_class(config) is not None
+        return AutoModelForImageTextToText if reads_images else AutoModelForCausalLM
 
     @classmethod
     def spec_fields(
@@ -62,11 +67,12 @@ class LabelTokenHead(Head):
         """Put the label tokens' rows of the output layer on the same backbone."""
         changes = {"head": "classifier", "loss": "cross_entropy", "label_tokens": None, "label_token_ids": ()}
         spec, config = self.spec.model_copy(update=changes), copy.deepcopy(model.config)
-        head_of(spec).configure(config)
+        head = head_of(spec)
+        head.configure(config)
         config.classifier_dropout = 0.0
         with torch.device("meta"):
-            classifier: PreTrainedModel = AutoModelForTokenClassification.from_config(config)
-        setattr(classifier, classifier.base_model_prefix, model.base_model)
+            classifier: PreTrainedModel = head.model_class(config).from_config(config)
+        lend_backbone(model, classifier)
         (layer,), output = head_modules(classifier).values(), model.get_output_embeddings()
         rows = list(self.spec.label_token_ids)
         weights = {"weight": output.weight[rows]}
