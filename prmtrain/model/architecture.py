@@ -39,11 +39,12 @@ def stock_class(config: PreTrainedConfig) -> Any:
     """
     if not is_causal(config):
         return None
-    if config.get_text_config() is not config and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
-    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
-        return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    return MODEL_MAPPING.get(type(config), None) if config.base_config_key == "text_config" else None
+    mappings: list[Any] = [MODEL_FOR_CAUSAL_LM_MAPPING]
+    if config.get_text_config() is not config or not config.sub_configs:  # else text and images share their layers
+        mappings.insert(0, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)  # first, since a checkpoint has the whole's names
+    if config.base_config_key == "text_config":
+        mappings.append(MODEL_MAPPING)
+    return next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)
 
 
 def is_causal(config: PreTrainedConfig) -> bool:
@@ -68,8 +69,20 @@ def first_layers(config: PreTrainedConfig, count: int) -> PreTrainedConfig:
             setattr(text, key, value[:count])
     if getattr(text, "num_kv_shared_layers", 0):  # the last layers, which reuse the keys of earlier ones
         text.num_kv_shared_layers = max(text.num_kv_shared_layers - (total - count), 0)
+    if overrides := text.to_dict().get("per_layer_config"):
+        text.per_layer_config = {at: own for at, own in overrides.items() if int(at) < count}
     text.num_hidden_layers = count
+    if overrides and _declared(type(text).from_dict(text.to_dict()), "layer_types") != _declared(text, "layer_types"):
+        raise InputError(
+            f"model.layers is {count}, but a {config.model_type} model must end in a full-attention layer."
+        )
     return config
+
+
+def layer_settings(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Return the text model's configuration or, where its layers differ in shape as in Gemma 4, the first layer's."""
+    text = config.get_text_config()
+    return text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
 
 
 def layer_windows(config: PreTrainedConfig) -> dict[str, int | None]:
@@ -89,7 +102,7 @@ def windows_by_layer(config: PreTrainedConfig) -> list[int | None]:
 
 def head_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
     """Return the number of query heads, the number of key heads, and the size of a head."""
-    text = config.get_text_config()
+    text = layer_settings(config)
     heads = text.num_attention_heads
     size = getattr(text, "head_dim", None) or text.hidden_size // heads
     return heads, getattr(text, "num_key_value_heads", None) or heads, size
@@ -105,6 +118,7 @@ def length_limit(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # past this, one long path changes the frequencies for all
         limits.append(rope.get("original_max_position_embeddings"))
+    limits.append(_declared(text, "keep_window_size"))  # past this, Doge chooses among equal keys by their place
     if not is_causal(config) and limits[0]:
         # RoBERTa cannot use two of its positions. Its tokenizer says so, if it says anything.
         limits.append(tokenizer.model_max_length if tokenizer.model_max_length <= limits[0] else limits[0] - 2)

@@ -12,6 +12,7 @@ import re
 from functools import cache
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
@@ -37,14 +38,14 @@ class BackboneClassifier(PreTrainedModel):
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
         whole: Any = self.stock(config)
-        self.text_path = text_path(whole)
+        self.text_path = text_path(whole) or whole.base_model_prefix or "model"
         self.base_model_prefix = self.text_path.partition(".")[0]
         *outer, name = self.text_path.split(".")
         parent: nn.Module = self
         for part in outer:  # empty modules stand where the towers hung, so that the weights keep their names
             parent.add_module(part, nn.Module())
             parent = parent.get_submodule(part)
-        parent.add_module(name, whole.get_submodule(self.text_path))
+        parent.add_module(name, text_model(whole))
         width = getattr(whole.get_output_embeddings(), "in_features", None) or config.get_text_config().hidden_size
         self.score = nn.Linear(width, config.num_labels)
         self._takes_use_cache = "use_cache" in inspect.signature(self.stock.forward).parameters
@@ -110,6 +111,24 @@ def lend_backbone(lender: PreTrainedModel, model: PreTrainedModel) -> None:
         setattr(model, model.base_model_prefix, lender.base_model)
     else:
         model.set_submodule(text_path(model), text_model(lender))
+
+
+def without_towers(model: PreTrainedModel) -> PreTrainedModel:
+    """Return a classifier of ours on a vision-language model as one on its text model alone, sharing its weights.
+
+    Its configuration then names no tower, so `AutoModel` finds every weight that it looks for.
+    """
+    text = model.config.get_text_config()
+    if not isinstance(model, BackboneClassifier) or text is model.config or stock_class(text) is None:
+        return model
+    text.id2label, text.label2id, text.classifier_dropout = model.config.id2label, model.config.label2id, 0.0
+    if not has_stock_classifier(text):
+        setattr(text, VERSION_KEY, VERSION)
+    with torch.device("meta"):
+        alone: PreTrainedModel = classifier_class(text).from_config(text)
+    lend_backbone(model, alone)
+    alone.score = model.score
+    return alone
 
 
 def _has_head(model: PreTrainedModel) -> bool:

@@ -184,7 +184,7 @@ class StoredModel(ModelSource):
             raise InputError(
                 f"model.attn_implementation={kernel} is code from the Hub. To run it, set model.trust_remote_code=true."
             )
-        with self.loading("weights"), _without_load_report():
+        with self.loading("weights"), without_load_report():
             model, report = model_class(head, config).from_pretrained(
                 self._location,
                 config=config,
@@ -257,7 +257,7 @@ def fitted_tokenizer(
 
 
 @contextmanager
-def _without_load_report() -> Iterator[None]:
+def without_load_report() -> Iterator[None]:
     """Silence transformers' long warning about a new head. Any other missing weight becomes an error of ours."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()

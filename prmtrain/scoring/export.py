@@ -1,5 +1,6 @@
-"""`prmtrain export`: saving a PRM as a stock token classifier that needs only transformers.
+"""`prmtrain export`: saving a PRM as a token classifier that needs only transformers.
 
+Where transformers has no class for that, the folder loads as the bare backbone, and the head has a file of its own too.
 The folder appears only once the reloaded model has given the same scores as the original.
 """
 
@@ -11,19 +12,24 @@ from typing import Any
 import numpy as np
 import torch
 from jinja2 import Environment, StrictUndefined
+from safetensors.torch import load_file, save_file
 from transformers import AutoModel
 
 from prmtrain.config.recipe import DType, ModelSection, PackingSection
+from prmtrain.encoding.encoder import Encoder
 from prmtrain.encoding.pieces import PieceTokenizer
 from prmtrain.encoding.templates import named_template
-from prmtrain.errors import InputError
+from prmtrain.errors import InputError, first_line
 from prmtrain.model.architecture import is_causal
+from prmtrain.model.backbone import BackboneClassifier, text_model, without_towers
 from prmtrain.model.heads.base import head_modules, head_of
 from prmtrain.model.heads.classifier import ClassifierHead
+from prmtrain.model.load import without_load_report
 from prmtrain.model.published import SavedPRM
 from prmtrain.model.saving import make_saveable
 from prmtrain.runtime.disk import library_writing
 from prmtrain.runtime.files import new_folder
+from prmtrain.scoring.calibration import step_scores, tempered
 from prmtrain.scoring.local import LocalScorer
 from prmtrain.scoring.prm import PRM
 from prmtrain.types import Trace
@@ -34,6 +40,8 @@ _PROBES = [
     Trace("Solve $x^2 = 9$ for $x > 0$.", ["Take the root:\n$x = \\pm 3$.", "So $\\boxed{3}$."]),
 ]
 _MODULE = "modeling_prm"
+_HEAD_FILE = "head.safetensors"
+_AS_WRITTEN: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": None, "use_kernels": False}
 
 
 def export(saved: SavedPRM, folder: Path, *, babelscape: bool, dtype: DType) -> float:
@@ -44,6 +52,8 @@ def export(saved: SavedPRM, folder: Path, *, babelscape: bool, dtype: DType) -> 
         with library_writing(staged, folder):
             _write(saved, staged, folder.resolve().name, babelscape, dtype)
         readings = [_scores(SavedPRM(str(staged))), *([_as_babelscape(staged, saved)] if babelscape else [])]
+        if (staged / _HEAD_FILE).exists():
+            readings.append(_as_backbone_and_head(staged))
         gap = max(np.abs(each - expected).max() if each.shape == expected.shape else np.inf for each in readings)
         if not gap <= _TOLERANCE[dtype]:
             raise InputError(
@@ -73,6 +83,8 @@ def _write(saved: SavedPRM, staged: Path, title: str, babelscape: bool, dtype: D
     model: Any = saved.model(dtype=torch.float32, attn_implementation=None, dequantise=True)
     model = model.merge_and_unload() if saved.source.adapter is not None else model
     model, spec = head_of(saved.spec).as_classifier(model)
+    model = without_towers(model)
+    is_stock = not isinstance(model, BackboneClassifier)
     *_, head = head_modules(model).values()
     changes: dict[str, Any] = {"base_in_4bit": False}
     if len(spec.classes) == 2:  # then a temperature is a scale of the head, and needs no reader's help
@@ -86,7 +98,10 @@ def _write(saved: SavedPRM, staged: Path, title: str, babelscape: bool, dtype: D
     if babelscape:
         model.config.auto_map = {"AutoModel": f"{_MODULE}.StepScorer"}
     make_saveable(model)
-    model.to(getattr(torch, dtype)).save_pretrained(staged)
+    # For a backbone that remote code extends, transformers does not translate the published names of weights.
+    model.to(getattr(torch, dtype)).save_pretrained(staged, save_original_format=is_stock or not babelscape)
+    if not is_stock and not babelscape:
+        save_file(head.state_dict(), staged / _HEAD_FILE)
     saved.source.tokenizer.save_pretrained(staged)
     spec.save(staged)
     pieces = PieceTokenizer(saved.source.tokenizer)
@@ -94,7 +109,9 @@ def _write(saved: SavedPRM, staged: Path, title: str, babelscape: bool, dtype: D
         "title": title,
         "origin": Path(saved.name).resolve().name if Path(saved.name).exists() else saved.name,
         "spec": spec,
-        "stock": type(model).__name__,
+        "stock": type(model if is_stock else text_model(model)).__name__,
+        "head_file": None if is_stock else _HEAD_FILE,
+        "width": head.in_features,
         "babelscape": babelscape,
         "causal": is_causal(model.config),
         "start": pieces.bos_ids() if spec.template.add_bos else [],
@@ -114,10 +131,26 @@ def _scores(saved: SavedPRM) -> Any:
 
 
 @torch.no_grad()
+def _as_backbone_and_head(folder: Path) -> Any:
+    """Return the scores as the card's code reads them: from `AutoModel`'s hidden states, through the head's file."""
+    saved, weights = SavedPRM(str(folder)), load_file(folder / _HEAD_FILE)
+    spec, logits = saved.spec, []
+    try:
+        with without_load_report():
+            model = AutoModel.from_pretrained(folder, **_AS_WRITTEN)
+        for row in Encoder(saved.source.tokenizer, spec).encode(_PROBES):
+            states = model(torch.tensor([row.input_ids.tolist()]), use_cache=False).last_hidden_state
+            logits.append(states[0, row.markers.tolist()] @ weights["weight"].float().T + weights["bias"].float())
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"AutoModel cannot run the backbone ({first_line(error)}); nothing was written.") from error
+    probabilities = head_of(spec).probabilities(torch.cat(logits))
+    return tempered(step_scores(probabilities, spec.score_neutral_as), spec.temperature)
+
+
+@torch.no_grad()
 def _as_babelscape(folder: Path, saved: SavedPRM) -> Any:
     """Return the scores as Babelscape's interface reads them: from the joined text, at each marker's first token."""
-    options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": None, "use_kernels": False}
-    model = AutoModel.from_pretrained(folder, trust_remote_code=True, **options)  # the code is our own
+    model = AutoModel.from_pretrained(folder, trust_remote_code=True, **_AS_WRITTEN)  # the code is our own
     scores = []
     for trace in _PROBES:
         steps = "\n".join(f"Step {number}: {step}\nки" for number, step in enumerate(trace.steps, 1))

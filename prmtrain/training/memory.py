@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from prmtrain.config.recipe import LoraSection, TrainSection
 from prmtrain.errors import InputError
+from prmtrain.model.architecture import layer_settings
 from prmtrain.model.attention.kernels import CPU_TILE
 from prmtrain.model.heads.base import Head
 from prmtrain.model.source import ModelSource
@@ -169,7 +170,7 @@ def _activations(
     The model is assumed to be built like Llama. `stored` and `computed` are the bytes of a number in the weights and in
     the computation, and `recomputes` says whether activation checkpointing is on.
     """
-    text, depths = config.get_text_config(), pack.position_ids
+    text, depths = layer_settings(config), pack.position_ids
     width, layers = getattr(text, "hidden_size", 0), getattr(text, "num_hidden_layers", 0)
     inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * width
     inner = np.max(inner) * (getattr(text, "num_experts_per_tok", None) or 1)

@@ -182,6 +182,8 @@ def head_of(spec: PRMSpec) -> Head:
 
 def head_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
     """Return the parts of a model that have weights and are not its backbone."""
+    if model.base_model is model:  # it names no backbone, as in Llama 4
+        return {name: part for name, part in model.named_modules() if name.rpartition(".")[2] == "lm_head"}
     parts = model.named_children()
     return {name: part for name, part in parts if part is not model.base_model and any(True for _ in part.parameters())}
 
