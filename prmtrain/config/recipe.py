@@ -136,7 +136,7 @@ class PRMSection(Section):
     head: HeadName | None = None
     """What scores a step: classifier (the default), scalar or label_token.
 
-    The default is label_token for an architecture that has no token classifier. A trained PRM keeps its head.
+    The default is label_token for a model whose own code has no token classifier. A trained PRM keeps its head.
     """
     loss: LossName | None = None
     """The loss: cross_entropy (the default), squared_error or full_vocabulary.

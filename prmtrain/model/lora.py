@@ -20,6 +20,8 @@ from prmtrain.model.heads.base import Head, head_modules
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 BASE_FOLDER = "base"  # beside an adapter, for a base model that is stored nowhere else
+# Their fused kernel reads the weight of `out_proj` without calling the layer, so peft refuses to adapt it.
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def four_bit_options(outline: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
@@ -58,6 +60,7 @@ def add_adapter(
         lora_alpha=cast(int, settings.alpha),
         lora_dropout=settings.dropout,
         target_modules="all-linear" if targets == ["all-linear"] else targets,
+        exclude_modules=["out_proj"] if targets == ["all-linear"] and model.config.model_type in _MAMBAS else None,
         modules_to_save=[*head.trained_modules(model), *settings.modules_to_save] or None,
         use_rslora=settings.use_rslora,
     )

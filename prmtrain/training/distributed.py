@@ -5,11 +5,14 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 import torch
-from transformers import PreTrainedConfig, TrainingArguments
+from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
+from transformers.trainer_utils import unwrap_peft_model
 
 from prmtrain import compat
 from prmtrain.config.recipe import BaseModelSection
 from prmtrain.errors import InputError
+from prmtrain.model.backbone import text_model
+from prmtrain.model.heads.base import head_modules
 from prmtrain.model.source import ModelSource
 from prmtrain.runtime import launch
 
@@ -58,6 +61,18 @@ def adjust(arguments: TrainingArguments) -> None:
             **(settings.gradient_accumulation_kwargs or {}),
         }
         compat.shard_on_cpus(arguments)
+
+
+def freeze_towers(model: PreTrainedModel, arguments: TrainingArguments) -> None:
+    """Under FSDP, freeze a stock class's vision and audio towers, and any adapters on them.
+
+    Text gives them no gradient, and FSDP cannot resume if a trainable weight has no state in the optimiser.
+    """
+    if _uses_fsdp(arguments) and model.config.get_text_config() is not model.config:
+        bare = unwrap_peft_model(model)
+        used = {weight for part in (text_model(bare), *head_modules(bare).values()) for weight in part.parameters()}
+        for weight in set(bare.parameters()) - used:
+            weight.requires_grad_(False)
 
 
 def save_whole_model(arguments: TrainingArguments) -> None:

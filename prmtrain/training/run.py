@@ -137,6 +137,7 @@ class Run(TrainerCallback):
         elif self.source.adapter is None:
             backbone: Any = model.base_model
             backbone.trained_by_prmtrain = True  # a live one no longer has the weights that it was loaded with
+        distributed.freeze_towers(model, self.arguments)
         if device is not None:
             model.to(device)
         if distributed.is_plain(self.arguments):

@@ -78,5 +78,7 @@ class LabelTokenHead(Head):
         weights = {"weight": output.weight[rows]}
         if layer.bias is not None:
             weights["bias"] = torch.zeros(len(rows)) if output.bias is None else output.bias[rows]
-        layer.load_state_dict(weights, assign=True)
+        text = config.get_text_config()  # Cohere multiplies its logits, and Granite divides them
+        scale = (getattr(text, "logit_scale", None) or 1) / (getattr(text, "logits_scaling", None) or 1)
+        layer.load_state_dict({name: scale * weight for name, weight in weights.items()}, assign=True)
         return classifier, spec
