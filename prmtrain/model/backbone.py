@@ -34,6 +34,7 @@ class BackboneClassifier(PreTrainedModel):
     """What the classes from `classifier_class` have in common. Like a stock class, it is built from a configuration."""
 
     stock: ClassVar[type[PreTrainedModel]]
+    text_path: str
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
@@ -46,10 +47,10 @@ class BackboneClassifier(PreTrainedModel):
             parent.add_module(part, nn.Module())
             parent = parent.get_submodule(part)
         parent.add_module(name, text_model(whole))
-        width = getattr(whole.get_output_embeddings(), "in_features", None) or config.get_text_config().hidden_size
+        width: Any = getattr(whole.get_output_embeddings(), "in_features", None) or config.get_text_config().hidden_size
         self.score = nn.Linear(width, config.num_labels)
         self._takes_use_cache = "use_cache" in inspect.signature(self.stock.forward).parameters
-        self.post_init()
+        self.post_init()  # type: ignore[no-untyped-call]
         compat.copy_loading_hints(whole, self)
 
     @classmethod
@@ -59,7 +60,8 @@ class BackboneClassifier(PreTrainedModel):
         return model
 
     def get_input_embeddings(self) -> nn.Module:
-        return text_model(self).get_input_embeddings()
+        embeddings: nn.Module = text_model(self).get_input_embeddings()
+        return embeddings
 
     def forward(self, input_ids: Tensor | None = None, **options: Any) -> TokenClassifierOutput:
         """Map [B, T] ids to [B, T, O] logits. The `options` go to the text model."""
@@ -87,7 +89,8 @@ def classifier_class(config: PreTrainedConfig) -> Any:
     stock = stock_class(config)
     if stock is None or (version is None and has_stock_classifier(config)):
         return AutoModelForTokenClassification
-    return _classifier_on(stock, type(config))
+    config_class: Any = type(config)
+    return _classifier_on(stock, config_class)
 
 
 def text_path(model: PreTrainedModel) -> str:
@@ -97,11 +100,12 @@ def text_path(model: PreTrainedModel) -> str:
     kind = type(model.config.get_text_config())
     for name, part in model.named_modules():
         if isinstance(part, PreTrainedModel) and type(part.config) is kind and not _has_head(part):
-            return name
+            return str(name)
     raise InputError(f"cannot find the text model inside {type(model).__name__}.")
 
 
 def text_model(model: PreTrainedModel) -> Any:
+    """Return the module that `text_path` names."""
     return model.get_submodule(text_path(model))
 
 

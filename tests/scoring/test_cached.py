@@ -17,7 +17,7 @@ MODELS = {
     "plain": ("llama",),
     "windows": ("qwen3", "prm.template=qwen"),
     "three-class": ("gpt2", "data.neutral=class"),
-    "label-token": ("gemma3", "prm.template=fover"),
+    "label-token": ("gemma3", "prm.head=label_token", "prm.template=fover"),
     "convolution": ("lfm2",),
 }
 STEPS = ["2 + 3 = 5", "2 + 3 = 5\n\n1 + 1 = 2", "2 + 3", "Add", "5 - 1 = 3 Add 4 Subtract 2 + 3 = 5"]

@@ -97,7 +97,6 @@ def test_what_cannot_be_exported_leaves_nothing(cli, trained, tmp_path, monkeypa
     out = tmp_path / "out/model"
     for arguments, message in [
         ([trained(), "--format", "babelscape"], "needs prm.template=babelscape"),
-        ([trained(family="gemma3")], "no token classifier for gemma3"),
         ([published.qwen(tmp_path)[0].folder], "several layers"),
     ]:
         assert message in cli("export", *arguments, "--output-dir", out).err

@@ -21,7 +21,7 @@ MODELS = {
     "scalar": ("llama", "prm.head=scalar", "prm.template=babelscape"),
     "classifier": ("qwen3", "prm.template=qwen"),
     "three-class": ("gpt2", "data.neutral=class"),
-    "label-token": ("gemma3", "prm.template=fover"),
+    "label-token": ("gemma3", "prm.head=label_token", "prm.template=fover"),
     "convolution": ("lfm2",),
     "encoder": ("bert",),
 }

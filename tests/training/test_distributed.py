@@ -10,6 +10,7 @@ import torch
 
 from prmtrain.cli import main
 from tests.support import ROOT, from_python, oracle, runs, tiny
+from tests.support.backbones import save_backbone
 from tests.support.runs import ONE_SGD_STEP, metrics, scores, weights
 
 pytestmark = [
@@ -30,6 +31,9 @@ CONFIGS = {
 # Each differs from another config in one setting, so it runs fewer jobs.
 VARIANTS = ("zero1", "zero3_offload")
 EXTRA_JOBS = ("wide", "silent", "checkpointing", "best", "lora", "lora_bf16", "bf16", "demo", "sft")
+
+# Our classifier on Gemma 4 and, with LoRA, the stock one on Qwen3.5, whose vision tower gets no gradient.
+SHARDED, BACKBONE_JOBS = ("cpu_zero3", "fsdp2"), ("gemma4", "qwen3_5")
 
 
 def each_config(*names):
@@ -64,6 +68,10 @@ def jobs(tmp_path_factory, base_model, trained, rows_file):
     jobs["classifier"] += ["train.packs_per_pass=1"]
     jobs["label_token"] += [f"model.name_or_path={tied}", "prm.loss=full_vocabulary"]
     jobs |= {f"{head}_start": [*jobs[head], "train.max_steps=0"] for head in HEADS}
+    short = ["train", *data, "train.packs_per_step=2", "train.max_steps=4", "train.save_steps=3"]
+    short += ["train.learning_rate=1e-3", "train.adam_epsilon=1e-4"]
+    jobs |= {name: [*short, f"model.name_or_path={save_backbone(root / name, name)}"] for name in BACKBONE_JOBS}
+    jobs["qwen3_5"] += ["lora.r=2"]
     return jobs | {
         "several": several,
         "checkpointing": [*several, "train.activation_checkpointing=true", "packing.layout=rows", "train.max_steps=3"],
@@ -112,7 +120,11 @@ def launch_jobs(config, tmp_path_factory, jobs, start):
     plan = {name: {"arguments": [*given, f"train.output_dir={root / name}"]} for name, given in jobs.items()}
     if config in VARIANTS:
         plan = {name: job for name, job in plan.items() if name not in EXTRA_JOBS or name == "bf16"}
-    for name in {"several", "lora", "bf16"} & set(plan):
+    if config not in SHARDED:
+        plan = {name: job for name, job in plan.items() if name not in BACKBONE_JOBS}
+    elif config != "fsdp2":
+        del plan["qwen3_5"]
+    for name in {"several", "lora", "bf16", "qwen3_5"} & set(plan):
         folder = root / f"{name}_resumed"
         arguments = [*jobs[name], f"train.output_dir={folder}", "train.resume=true"]
         plan[folder.name] = {"arguments": arguments, "cut": [str(root / name), str(folder), 3]}
@@ -195,6 +207,13 @@ def test_a_run_does_not_depend_on_the_ranks(one, two, name):
 def test_resuming_is_exact(two, name):
     assert metrics(two.root / f"{name}_resumed")["resumed_from_step"] == 3
     assert torch.equal(weights(two.root / f"{name}_resumed"), weights(two.root / name))
+
+
+@pytest.mark.parametrize(
+    ("config", "name"), [("cpu_zero3", "gemma4"), ("fsdp2", "gemma4"), ("fsdp2", "qwen3_5_resumed")]
+)
+def test_vision_language_checkpoints_are_sharded(one, two, name):
+    assert (weights(two.root / name) - weights(one / name.removesuffix("_resumed"))).abs().max() < 1e-5
 
 
 @each_config("bf16", "lora_bf16")

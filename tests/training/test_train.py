@@ -129,12 +129,12 @@ def test_a_new_head_on_a_bf16_base_starts_at_zero_in_fp32(train, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "layout"), [("gemma3", "tree"), ("lfm2", "rows"), ("bert", "rows")])
-def test_head_and_layout_follow_the_model(train, base_model, family, layout):
+def test_the_layout_follows_the_model(train, base_model, family, layout):
     run = train(f"model.name_or_path={base_model(family)}", "data.eval_fraction=0.25")
     assert (run.metrics["layout"], run.metrics["labelled_steps"]) == (layout, 18)
     assert ("rows layout" in run.err) == (layout == "rows")
     head = json.loads((run.folder / "prm.json").read_text())["head"]
-    assert head == ("classifier" if family == "bert" else "label_token")
+    assert head == "classifier"
 
 
 def test_an_outcome_model_scores_by_its_last_step(train):
@@ -187,14 +187,14 @@ def test_a_token_classifier_as_the_base_says_what_becomes_of_its_head(train, bas
         (["data.train=null"], "data.train is required"),
         (["model.name_or_path=null"], "model.name_or_path is required"),
         (["model.name_or_path=./missing"], "neither a model folder nor a Hub id"),
-        (["model.name_or_path={gemma3}", "prm.head=scalar"], "Use prm.head=label_token"),
+        (["model.name_or_path={bert}", "prm.head=label_token"], "Use prm.head=classifier"),
         (["model.name_or_path={lfm2}", "packing.layout=tree"], "Use packing.layout=rows"),
         (["model.name_or_path={prm}", "prm.head=scalar"], "keeps its classifier head"),
         (["model.name_or_path={prm}", "data.neutral=class"], "two-class head"),
     ],
 )
 def test_mistakes_stop_the_run_before_it_writes_anything(train, base_model, trained, overrides, message):
-    folders = {"gemma3": base_model("gemma3"), "lfm2": base_model("lfm2"), "prm": trained()}
+    folders = {"bert": base_model("bert"), "lfm2": base_model("lfm2"), "prm": trained()}
     run = train(*(override.format(**folders) for override in overrides))
     assert (run.code, run.out) == (2, "")
     assert message in run.err
