@@ -112,11 +112,14 @@ def from_config(model_class: Any, config: Any, **options: Any) -> Any:
     return model_class._from_config(config, **options)
 
 
-def copy_loading_hints(whole: Any, part: Any) -> None:
-    """Tell a model that holds a part of another which of its layers stay in fp32, and which FSDP shards as one."""
+def copy_loading_hints(whole: Any, part: Any, layers: set[str]) -> None:
+    """Tell a model that holds a part of another which of its layers stay in fp32, and which FSDP shards as one.
+
+    `layers` names the classes of the part's modules. FSDP refuses a class that it does not find.
+    """
     for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict", "_keys_to_ignore_on_load_missing"):
         setattr(part, name, set(getattr(whole, name) or ()))
-    part._no_split_modules = {type(module).__name__ for module in part.modules()} & set(whole._no_split_modules or ())
+    part._no_split_modules = layers & set(whole._no_split_modules or ())
 
 
 def share_weight_names(stock: str, own: str) -> None:

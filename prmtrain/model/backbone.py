@@ -47,11 +47,11 @@ class BackboneClassifier(PreTrainedModel):
             parent.add_module(part, nn.Module())
             parent = parent.get_submodule(part)
         parent.add_module(name, text_model(whole))
-        width: Any = getattr(whole.get_output_embeddings(), "in_features", None) or config.get_text_config().hidden_size
-        self.score = nn.Linear(width, config.num_labels)
+        width = getattr(whole.get_output_embeddings(), "in_features", None) or config.get_text_config().hidden_size
+        self.score = nn.Linear(width, len(config.id2label or ()))
         self._takes_use_cache = "use_cache" in inspect.signature(self.stock.forward).parameters
         self.post_init()  # type: ignore[no-untyped-call]
-        compat.copy_loading_hints(whole, self)
+        compat.copy_loading_hints(whole, self, {type(module).__name__ for module in self.modules()})
 
     @classmethod
     def from_config(cls, config: PreTrainedConfig, trust_remote_code: bool = False, **options: Any) -> PreTrainedModel:
