@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, TrainerCallback
 
-from prmtrain.config.recipe import Recipe, TrainSection
+from prmtrain.config.recipe import DEFAULT_MAX_TOKENS, Recipe, TrainSection
 from prmtrain.config.section import flatten
 from prmtrain.data.pipeline import Packed
 from prmtrain.encoding.encoder import Encoder
@@ -22,6 +22,7 @@ from prmtrain.model.architecture import choose_layout
 from prmtrain.model.check import Probe, checked_forward, checked_sharded
 from prmtrain.model.forward import MarkerForward, compile_layers
 from prmtrain.model.heads.base import Head, head_of
+from prmtrain.model.recurrent import family_of
 from prmtrain.model.saving import make_saveable
 from prmtrain.model.source import ModelSource
 from prmtrain.objectives.base import Objective
@@ -80,7 +81,7 @@ class Run(TrainerCallback):
         self.saves_base = given.lora.r is not None and (source.address is None or source.is_cut)
         self.fill = ranks.on_main(lambda: checkpoints.fills_packs(self.folder))
         dense = given.packing.kernel == "dense" or given.model.attn_implementation == "eager"
-        self._plan(choose_layout(source.config, given.packing.layout, given.model.attn_implementation), joins=not dense)
+        self._plan(self._first_layout(), joins=not dense)
         quantised = bool(getattr(source.config, "quantization_config", None))
         memory.check_fit(self.memory, self.arguments, quantised=quantised)
 
@@ -100,6 +101,20 @@ class Run(TrainerCallback):
         example = describe_example(held_out.traces, trainer.eval_scores) if held_out and trainer.eval_scores else None
         return TrainResult(metrics, self.folder.resolve(), example, self.given.model.trust_remote_code)
 
+    def _first_layout(self) -> Layout:
+        """Return the layout to plan for, before the start-up check.
+
+        A checkpoint fits only its own packs. So a recurrent model that began in rows, as all did in release 0.1.0,
+        stays in rows.
+        """
+        config, requested = self.source.config, self.given.packing.layout
+        layout = choose_layout(config, requested, self.given.model.attn_implementation)
+        is_open = layout == "tree" and requested is None and family_of(config) is not None
+        if is_open and ranks.on_main(lambda: checkpoints.began_without_trees(self.folder)):
+            logger.warning("This run began in the rows layout, and keeps it. A new run of this model would try trees.")
+            return "rows"
+        return layout
+
     def _plan(self, layout: Layout, *, joins: bool) -> None:
         """Pack the data for a layout, and choose the batch and the schedule.
 
@@ -110,8 +125,16 @@ class Run(TrainerCallback):
                 f"{self.given.prm.loss} needs a trace's steps in one pass, but {self.source.name} reads ahead, so each "
                 'step is run alone. If the loss looks at one step at a time, set its `scope` to "step".'
             )
-        given, encoder = self.given, Encoder(self.source.tokenizer, self.head.spec)
-        settings = PackSettings.of(given.packing, given.train, layout, fill=self.fill)
+        room = (
+            memory.room_in_tokens(self.given, self.source, self.head, layout, self.arguments)
+            if joins or layout != "tree"
+            else DEFAULT_MAX_TOKENS
+        )
+        given, encoder = (
+            defaults.with_length_limit(self.given, self.source, room),
+            Encoder(self.source.tokenizer, self.head.spec),
+        )
+        settings = PackSettings.of(given.packing, given.train, layout, fill=self.fill, room=room)
         self.layout = layout
         self.data, self.rejects = cache.prepared(given.data, encoder, given.prm.class_weights, settings)
         self.recipe = recipe = defaults.complete(given, self.data.train, self.source)
@@ -177,7 +200,8 @@ class Run(TrainerCallback):
         parts: dict[str, Any] = {"model": model, "args": arguments, "processing_class": self.source.tokenizer}
         parts |= {"forward": forward, "head": self.head, "objective": self.objective, "callbacks": [self, *callbacks]}
         self.trainer = build(lambda: RunTrainer(self.data, self.recipe.train.head_warmup_steps, **parts))
-        self.trainer.summary, self.trainer.manifest[checkpoints.FILLED] = summary, self.fill
+        self.trainer.summary = summary
+        self.trainer.manifest |= {checkpoints.FILLED: self.fill, checkpoints.LAYOUT: self.layout}
         advice.announce(self.given, self.recipe, self.data.train, self.trainer.planned_steps)
         batch_key = "packs_per_step" if self.given.train.packs_per_step else "labels_per_step"
         warn_of_idle_devices(arguments, f"train.{batch_key}")
@@ -234,7 +258,9 @@ class Run(TrainerCallback):
 
     def _memory_advice(self) -> str:
         per_pass, longest = self.arguments.items_per_pass, max(self.data.train.sizes)
-        size = "data.max_length" if longest > (self.recipe.packing.max_tokens or longest) else "packing.max_tokens"
+        packing = self.recipe.packing
+        size = "data.max_length" if longest > (packing.max_tokens or longest) else "packing.max_tokens"
+        size += " and packing.long_pack_tokens" * bool(packing.long_pack_tokens)
         lower = f"train.packs_per_pass from {per_pass}, which changes no gradient" if per_pass > 1 else size
         recompute = "" if self.memory["activation_checkpointing"] else ", or set train.activation_checkpointing=true"
         first = f"Lower {lower}{recompute}; a pack has up to {longest:,} tokens."
