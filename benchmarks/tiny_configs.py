@@ -4,6 +4,7 @@ Windows, chunks and other reaches become `REACH` tokens: more than the start-up 
 `architectures.py`. So an error that only shows on long traces shows there, and is not caught before.
 """
 
+import copy
 import re
 from typing import Any
 
@@ -99,7 +100,7 @@ def _shrunk(config: PreTrainedConfig) -> dict[str, Any]:
         small |= {"use_sliding_window": True, "sliding_window": REACH}
     for spread in small.keys() & {"initializer_range", "init_std"}:
         small[spread] = 0.1  # weights this large make attention matter
-    return small | _EXCEPTIONS.get(config.model_type, {})
+    return small | copy.deepcopy(_EXCEPTIONS.get(config.model_type, {}))  # a configuration edits its dictionaries
 
 
 def _value(key: str, value: Any, depth: int | None) -> Any:
