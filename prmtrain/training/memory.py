@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from prmtrain.config.recipe import DEFAULT_MAX_TOKENS, LoraSection, Recipe, TrainSection
 from prmtrain.errors import InputError
 from prmtrain.model import recurrent
+from prmtrain.model.architecture import layer_settings
 from prmtrain.model.attention.kernels import CPU_TILE, KEPT_MASK_KEYS
 from prmtrain.model.heads.base import Head
 from prmtrain.model.source import ModelSource
@@ -203,7 +204,7 @@ def _activations(
     The model is assumed to be built like Llama, plus any recurrences over a tree. `stored` and `computed` are the bytes
     of a number in the weights and in the computation, and `recomputes` says whether activation checkpointing is on.
     """
-    text, depths = model.config.get_text_config(), pack.position_ids
+    text, depths = layer_settings(model.config), pack.position_ids
     width, layers = getattr(text, "hidden_size", 0), getattr(text, "num_hidden_layers", 0)
     inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * width
     inner = np.max(inner) * (getattr(text, "num_experts_per_tok", None) or 1)

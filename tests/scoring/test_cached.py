@@ -17,7 +17,7 @@ MODELS = {
     "plain": ("llama",),
     "windows": ("qwen3", "prm.template=qwen"),
     "three-class": ("gpt2", "data.neutral=class"),
-    "label-token": ("gemma3", "prm.template=fover"),
+    "label-token": ("gemma3", "prm.head=label_token", "prm.template=fover"),
     "convolution": ("lfm2",),
     "recurrence": ("qwen3_5",),
 }
