@@ -19,6 +19,8 @@ from prmtrain.labelling.rollouts import rollout_items
 from prmtrain.training.sft_data import read_solutions
 from tests.support.format_samples import SAMPLES, chat
 
+pytestmark = pytest.mark.slow
+
 ROUNDS = 250
 _NUMBERS = [0, 1, -1, 2, -100, 0.5, 1.0, 10**400, float("nan"), float("inf")]
 _TEXTS = ["", " ", "+", "0", "ки", "a ки b", "Step 1:", "?", "\n\n", "a|b", "\ud800", "user", "# Answer"]

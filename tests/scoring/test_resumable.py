@@ -19,6 +19,8 @@ from prmtrain.scoring.resumable import scoring_progress
 from prmtrain.scoring.scorer import MarkerScorer
 from tests.support import runs, tiny
 
+pytestmark = pytest.mark.slow
+
 SMALL = "packing.max_tokens=40"
 SKIP = ("--on-invalid", "skip")
 ROWS = tiny.branching_rows(20)
@@ -216,7 +218,6 @@ def test_a_full_disk_is_named(monkeypatch):
         Spool().append("row")
 
 
-@pytest.mark.slow
 def test_eval_continues_over_several_inputs_and_models(evaluate, trained, scored):
     models = ("--model", trained(), "--model", trained("data.neutral=class"))
     command = (ROWS[:30], [OVERLONG, *ROWS[30:]], *models, SMALL, *SKIP, "--perturb", 3)
@@ -290,7 +291,6 @@ sys.exit(code)
 """
 
 
-@pytest.mark.slow
 def test_two_ranks_share_each_chunk_and_continue_after_a_kill(score, trained, tmp_path):
     rows = tiny.branching_rows(40)
     alone = tiny.parse_jsonl(score(rows, name="alone").text)

@@ -24,6 +24,8 @@ from prmtrain import PRM, InputError, read_traces
 from prmtrain.config.registry import HEADS
 from tests.support import oracle, runs, tiny
 
+pytestmark = pytest.mark.slow
+
 ROWS = [row | {"labels": [label is not False for label in row["labels"]]} for row in tiny.branching_rows()]
 SHORT = {"max_steps": 3, "learning_rate": 1e-3, "logging_steps": 1, "save_strategy": "no"}
 
