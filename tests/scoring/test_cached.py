@@ -12,6 +12,8 @@ from prmtrain.scoring import cached
 from prmtrain.scoring.cached import CachedScorer
 from prmtrain.scoring.local import LocalScorer
 
+pytestmark = pytest.mark.slow
+
 MODELS = {
     "scalar": ("llama", "prm.head=scalar", "prm.template=babelscape"),
     "plain": ("llama",),

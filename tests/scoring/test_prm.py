@@ -17,6 +17,8 @@ from prmtrain import PRM, InputError, Trace, read_traces
 from prmtrain.model.heads.base import Head
 from tests.support import tiny
 
+pytestmark = pytest.mark.slow
+
 MODELS = {
     "scalar": ("llama", "prm.head=scalar", "prm.template=babelscape"),
     "classifier": ("qwen3", "prm.template=qwen"),
@@ -80,7 +82,6 @@ def test_a_score_does_not_depend_on_labels(folder):
         assert prm.score_traces([Trace(PROBLEM, STEPS, labels)])[0].step_scores == expected
 
 
-@pytest.mark.slow
 def test_a_new_process_gives_the_same_scores(trained):
     folders = [str(trained(*overrides, family=family)) for family, *overrides in MODELS.values()]
     program = (

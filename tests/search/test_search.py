@@ -15,6 +15,8 @@ from prmtrain.runtime import http
 from tests.support import stub_server, tiny
 from tests.support.stub_server import FAULTS
 
+pytestmark = pytest.mark.slow
+
 ALL = "greedy,beam,best-of-n,majority,single"
 PROBLEMS = [{"id": n, "problem": f"What is {n} + {n}?", "gold_answer": str(2 * n), "level": n} for n in range(5)]
 

@@ -10,6 +10,8 @@ from transformers import AutoTokenizer
 from tests.support import tiny
 from tests.support.runs import weights
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
@@ -36,7 +38,6 @@ def test_a_second_run_is_the_same_and_repeats_the_warnings(train, tmp_path):
     assert hit(train(*settings, "train.learning_rate=0.1", "train.seed=1", "train.max_steps=3", name="third"))
 
 
-@pytest.mark.slow
 def test_whatever_changes_the_packs_is_a_miss(train, base_model, rows_file, tmp_path):
     path = shutil.copy(rows_file, tmp_path / "rows.jsonl")
     assert not hit(train(f"data.train={path}"))

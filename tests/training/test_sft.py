@@ -10,6 +10,8 @@ from prmtrain.training.sft_data import read_solutions
 from tests.support import oracle, tiny
 from tests.support.runs import ONE_SGD_STEP, as_if_killed, metrics, scores, weights
 
+pytestmark = pytest.mark.slow
+
 PAIRS = [{"problem": f"What is {n} + 1?", "solution": f"{n} + 1 = {n + 1}" + " Add." * n} for n in range(7)]
 CHAT = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|end|>{% endfor %}{{ '<assistant>' * add_generation_prompt }}"
