@@ -2,12 +2,16 @@
 
 import logging
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 from typing import Any
 
-from prmtrain.cli.options.inputs import add_bad_row_arguments, add_field_arguments, field_options, given_settings
+from prmtrain.cli.options.inputs import (
+    add_bad_row_arguments,
+    add_field_arguments,
+    field_options,
+    given_settings,
+    overrides_among,
+)
 from prmtrain.cli.options.models import SCORING_KEYS, add_model_arguments, load_scorer, saved_prms
-from prmtrain.config.load import is_override
 from prmtrain.config.recipe import Source
 from prmtrain.config.registry import FORMATS
 from prmtrain.config.section import validate
@@ -57,7 +61,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    arguments.overrides = [word for word in arguments.inputs if is_override(word) and not Path(word).exists()]
+    arguments.overrides = overrides_among(arguments.inputs)
     settings = given_settings(arguments)
     _check(arguments)
     if arguments.server is not None and not launch.is_first():

@@ -168,7 +168,7 @@ class PRMSection(Section):
     """
 
 
-def _unescaped(text: str) -> str:
+def unescaped(text: str) -> str:
     r"""Turn `\n` and `\t` into a line break and a tab. A shell, and YAML without double quotes, do not."""
     return text.replace("\\n", "\n").replace("\\t", "\t")
 
@@ -198,7 +198,7 @@ class Source(Section):
     """The data set's branch, tag or commit on the Hub; by default the latest."""
     columns: dict[str, str] | None = None
     """The column or JMESPath of each field, such as {problem: task.body}."""
-    step_separator: Annotated[str, Field(min_length=1), AfterValidator(_unescaped)] | None = None
+    step_separator: Annotated[str, Field(min_length=1), AfterValidator(unescaped)] | None = None
     r"""The text between the steps of a solution that is one string. `\n` and `\t` stand for a line break and a tab."""
     zero_means: ZeroMeans | None = None
     """Whether the label 0 is wrong or neutral; by default the other labels decide."""

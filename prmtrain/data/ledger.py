@@ -20,7 +20,7 @@ from typing import IO
 from prmtrain.config.recipe import OnInvalid, ZeroMeans
 from prmtrain.errors import InputError
 from prmtrain.runtime import launch
-from prmtrain.runtime.files import json_line, open_output, same_path, user_path
+from prmtrain.runtime.files import is_stream, json_line, open_output, same_path, user_path
 
 logger = logging.getLogger(__name__)
 
@@ -152,8 +152,7 @@ def rejects_path(stated: str | Path | None, output: str | None = None, folder: s
         return path
     if output not in (None, "-"):
         path = user_path(str(output))
-        is_stream = str(path).startswith(("/dev/std", "/dev/fd/", "/proc/")) or (path.exists() and not path.is_file())
-        return None if is_stream else Path(f"{path}.rejects")  # not `.jsonl`, which a glob would match
+        return None if is_stream(path) else Path(f"{path}.rejects")  # not `.jsonl`, which a glob would match
     return None if folder is None else user_path(folder) / IN_FOLDER
 
 

@@ -147,6 +147,7 @@ class Parser:
         errors = partial(self._survey, _TableParser.errors_of)
         self.numbering = Numbering(listing.source.path, ledger, errors, listing.needs_labels)
         self.announced: set[str] = set()
+        self.scratch = Ledger(quiet=True)  # for what a survey would count a second time
 
     def traces(self, table: Table) -> Iterator[Trace]:
         """Yield the traces of one table."""
@@ -201,7 +202,7 @@ class _TableParser:
         match = self._match(row.fields)
         if not isinstance(format := self._new_format(match.format), FirstErrorFormat):
             return None
-        row, format.ledger = renamed(row, match.renames), Ledger(quiet=True)
+        row, format.ledger = renamed(row, match.renames), self._parent.scratch
         return row.fields[format.fields[2]], len(format.steps(row, format.fields[1]))
 
     def _read_or_advise(self, row: Row) -> list[Trace]:

@@ -5,7 +5,7 @@ import mmap
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache, partial
 from typing import IO, Any, Generic, TypeVar
@@ -13,7 +13,7 @@ from typing import IO, Any, Generic, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from prmtrain.errors import InputError
+from prmtrain.runtime.disk import keeping_in_tmpdir
 from prmtrain.types import EncodedTrace, Pack, Trace
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class Store(Sequence[T]):
         if self._waiting or (self._writer is None and not self._file.seek(0, 2)):
             self._write()
         if self._writer is not None:
-            with _explaining_disk():
+            with keeping_in_tmpdir():
                 self._writer.close()
                 self._file.flush()
         return self._file
@@ -91,7 +91,7 @@ class Store(Sequence[T]):
 
     def _write(self) -> None:
         batch, self._waiting = self._codec.dump(self._waiting) if self._waiting else pa.record_batch({}), []
-        with _explaining_disk():
+        with keeping_in_tmpdir():
             options = pa.ipc.IpcWriteOptions(compression=self._codec.compression, use_threads=False)
             self._writer = self._writer or pa.ipc.new_file(self._file, batch.schema, options=options)
             self._writer.write_batch(batch)
@@ -118,15 +118,6 @@ class Store(Sequence[T]):
         """Unmap the pages that were read, which would otherwise count as this process's memory."""
         if hasattr(mmap, "MADV_DONTNEED"):
             self._map.madvise(mmap.MADV_DONTNEED)
-
-
-@contextmanager
-def _explaining_disk() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        place = tempfile.gettempdir()
-        raise InputError(f"cannot keep the data in {place}: {error.strerror}. Set TMPDIR to a larger disk.") from error
 
 
 def _dump_arrays(items: list[Any]) -> pa.RecordBatch:

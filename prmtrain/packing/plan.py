@@ -2,8 +2,7 @@
 
 A problem's traces form a tree. A tree that is too large is split into branches, and the branches are fitted into packs.
 Every trace goes into exactly one pack, so splitting repeats tokens but never a label. A trace longer than a pack gets a
-larger pack. The traces may be on disk: only one problem's, or one pack's, are in
-memory at a time.
+larger pack. The traces may be on disk: only one problem's, or one pack's, are in memory at a time.
 """
 
 import bisect

@@ -50,6 +50,16 @@ def naming_errors(shown: str | Path) -> Iterator[None]:
 
 
 @contextmanager
+def keeping_in_tmpdir() -> Iterator[None]:
+    """Report any error of the system's within a block as a failure to keep data in the temporary folder."""
+    try:
+        yield
+    except OSError as error:
+        place = tempfile.gettempdir()
+        raise InputError(f"cannot keep the data in {place}: {error.strerror}. Set TMPDIR to a larger disk.") from error
+
+
+@contextmanager
 def library_writing(folder: Path, shown: str | Path) -> Iterator[None]:
     """Report a library's failure to write into `folder` as one to write `shown`, if it was for lack of room."""
     try:

@@ -33,6 +33,11 @@ def output_path(path: str | Path) -> Path:
     return target
 
 
+def is_stream(path: Path) -> bool:
+    """Return whether nothing can be kept beside an output: a device, a pipe, or the name of a file descriptor."""
+    return str(path).startswith(("/dev/std", "/dev/fd/", "/proc/")) or (path.exists() and not path.is_file())
+
+
 @contextmanager
 def reserved_stdout() -> Iterator[None]:
     """Keep standard output for `show` and `open_output`. What libraries print, some on import, goes to stderr."""

@@ -16,14 +16,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from prmtrain.errors import InputError, brief
-from prmtrain.runtime.files import output_path
+from prmtrain.runtime.files import is_stream, output_path
 from prmtrain.runtime.locks import try_lock
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _SYNC_SECONDS = 5.0
-_DESCRIPTORS = ("/dev/std", "/dev/fd/", "/proc/")  # such a name may lead to a file, but nothing can lie beside it
 
 
 @dataclass
@@ -110,7 +109,7 @@ def progress_beside(
     before them.
     """
     target = None if output is None or output == "-" else output_path(output)
-    if target is None or str(target).startswith(_DESCRIPTORS) or (target.exists() and not target.is_file()):
+    if target is None or is_stream(target):
         with tempfile.TemporaryFile() as stream:
             yield Progress(stream), None
     else:

@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from prmtrain.errors import InputError
+from prmtrain.runtime.disk import keeping_in_tmpdir
 
 T = TypeVar("T")
 
@@ -24,12 +24,9 @@ class Spool(Sequence[T]):
     def append(self, item: T) -> None:
         rest = memoryview(pickle.dumps(item))
         end = self._file.seek(0, os.SEEK_END) + len(rest)
-        try:
+        with keeping_in_tmpdir():
             while rest:
                 rest = rest[self._file.write(rest) :]
-        except OSError as error:
-            advice = "Set TMPDIR to a larger disk."
-            raise InputError(f"cannot keep the data in {tempfile.gettempdir()}: {error.strerror}. {advice}") from error
         self._offsets.append(end)
 
     def __len__(self) -> int:

@@ -71,7 +71,7 @@ def _pair_in(fields: dict[str, Any], source: Source, file: str) -> _Texts | None
         return partial(_pair, problem, solution)
     with suppress(InputError):
         for key in (key for key in _CHATS if isinstance(names.get(key), list) and "solution_steps" not in names):
-            if (found := turns(names[key], key, Ledger())) and word_label(found[-1][1]) is None:
+            if (found := turns(names[key], key, Ledger(quiet=True))) and word_label(found[-1][1]) is None:
                 return partial(_exchange, key)
     return None
 

@@ -7,10 +7,9 @@ and a labeller each check their own flags.
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from itertools import product
-from pathlib import Path
 
-from prmtrain.cli.options.inputs import field_options
-from prmtrain.config.load import is_override, load_recipe
+from prmtrain.cli.options.inputs import field_options, overrides_among
+from prmtrain.config.load import load_recipe
 from prmtrain.config.recipe import Source
 from prmtrain.config.section import validate
 from prmtrain.data.ledger import Ledger, rejects_path
@@ -33,7 +32,7 @@ def refuse_idle_flags(arguments: Namespace, words: Sequence[str]) -> None:
     given = vars(arguments)
     overrides = given.get("overrides", [])
     if arguments.command == "eval":  # it takes them among its inputs
-        overrides = [word for word in arguments.inputs if is_override(word) and not Path(word).exists()]
+        overrides = overrides_among(arguments.inputs)
     typed = [word.partition("=")[0] for word in [*(word for word in words if word.startswith("--")), *overrides]]
     for names, reason in _idle(arguments, overrides):
         for name in typed:

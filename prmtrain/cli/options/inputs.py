@@ -2,9 +2,10 @@
 
 from argparse import ArgumentParser, Namespace
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, get_args
 
-from prmtrain.config.load import load_recipe
+from prmtrain.config.load import is_override, load_recipe
 from prmtrain.config.recipe import OnInvalid, Recipe, Source, ZeroMeans
 from prmtrain.config.registry import FORMATS
 from prmtrain.config.section import validate
@@ -90,3 +91,8 @@ def field_options(arguments: Namespace) -> dict[str, Any]:
     return {"columns": columns or None} | {
         key: getattr(arguments, key) for key in ("step_separator", "zero_means", "first_step")
     }
+
+
+def overrides_among(inputs: list[str]) -> list[str]:
+    """Return the KEY=VALUE words of a command that takes them among its inputs, as `eval` does."""
+    return [word for word in inputs if is_override(word) and not Path(word).exists()]

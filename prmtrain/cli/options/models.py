@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, get_args
 
 from prmtrain.cli.options.values import given_text
-from prmtrain.config.recipe import ModelFormat, ModelSection, Recipe
+from prmtrain.config.recipe import ModelFormat, ModelSection, Recipe, unescaped
 from prmtrain.data.formats.conversations import fover_instruction
 from prmtrain.data.sources import Listing
 
@@ -49,7 +49,7 @@ def saved_prms(
             saved.instruction = next((each for each in found if each and each != FOVER_INSTRUCTION), None)
     if (separator := arguments.model_separator) is not None:
         for saved in [saved for saved in models if saved.format == "trl"] or models:
-            saved.separator = separator.replace("\\n", "\n").replace("\\t", "\t")  # which a shell leaves as typed
+            saved.separator = unescaped(separator)
     for saved in models:
         _ = saved.spec  # so that a fault shows before any scoring
     return models

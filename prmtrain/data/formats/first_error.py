@@ -74,8 +74,8 @@ class FirstErrorFormat(Format):
             if not 0 <= number - start < len(steps):
                 size, last = counted(len(steps), "step"), len(steps) - 1 + start
                 raise InputError(f"{key!r} is {number}, but with {size} it must be from {start} to {last}, or -1")
-            headed = [place for place, step in enumerate(steps, 1) if heading_number(step) == number]
-            if start == 1 and headed and number not in headed:
+            headed = [at for at, step in enumerate(steps, 1) if heading_number(step) == number] if start == 1 else []
+            if headed and number not in headed:
                 raise InputError(
                     f"{key!r} is {number}, but 'Step {number}:' is entry {headed[0]} of the steps. To join each "
                     "heading to the lines after it, state the steps as numbered(NAME)"

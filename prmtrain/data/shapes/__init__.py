@@ -9,17 +9,7 @@ from functools import partial, reduce
 from typing import Any
 
 from prmtrain.config.recipe import Source
-from prmtrain.data.fields import LABELS as LABELS
-from prmtrain.data.fields import (
-    MARKER,
-    STEPS,
-    find_key,
-    key_of,
-)
-from prmtrain.data.fields import PROBLEMS as PROBLEMS
-from prmtrain.data.fields import SOLUTIONS as SOLUTIONS
-from prmtrain.data.fields import fold as fold
-from prmtrain.data.paths import first_name as first_name
+from prmtrain.data.fields import MARKER, STEPS, find_key, key_of
 from prmtrain.data.paths import with_paths
 from prmtrain.data.rows import Row
 from prmtrain.data.shapes.solutions import SOLUTION, each_solution, listed, solutions_key
@@ -34,9 +24,7 @@ from prmtrain.data.shapes.steps import (
     has_step_objects,
     step_and_number,
 )
-from prmtrain.data.shapes.steps import Columns as Columns
 from prmtrain.errors import InputError
-from prmtrain.errors import brief as brief
 
 SHAPE_COLUMNS = ("solutions", "step", "step_number")  # what `columns` may state here, beside the formats' fields
 _OTHER_SOLUTIONS = ("process", "conversations", "messages", "next_response")  # of formats that need no shape

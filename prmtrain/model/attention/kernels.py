@@ -94,12 +94,12 @@ class _Blocks:
         mask_of: _MaskOf,
         device: torch.device,
     ) -> None:
-        self._keys, self._first, self._mask_of = send(keys, device), len(keys) - count, mask_of
+        self._keys, self._mask_of = send(keys, device), mask_of
         self._size = max((_CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK) // len(keys), 1)
         # The keys that all of a block's queries see come first. On one long path that is nearly all of them.
         reach = np.minimum.accumulate(pack.subtree_end[keys])
         self._bounds = []
-        for start in range(self._first, len(keys), self._size):
+        for start in range(len(keys) - count, len(keys), self._size):
             end = min(start + self._size, len(keys))
             self._bounds.append((0 if window else int((reach[:start] > keys[end - 1]).sum()), start, end))
 
